@@ -1,0 +1,56 @@
+"""Durable, governed collectives of LLM agents on Ray."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from acc_ray import testing as testing
+    from acc_ray.client.batch import Batch as Batch
+    from acc_ray.client.collective import Collective as Collective
+    from acc_ray.client.launch import connect as connect
+    from acc_ray.client.launch import start as start
+    from acc_ray.client.oversight import Decision as Decision
+    from acc_ray.client.session import Session as Session
+    from acc_ray.client.task import Task as Task
+    from acc_ray.client.task import TaskError as TaskError
+    from acc_ray.client.task import TaskWaiting as TaskWaiting
+    from acc_ray.core.errors import AccError as AccError
+    from acc_ray.core.errors import BadInput as BadInput
+    from acc_ray.core.errors import NotFound as NotFound
+    from acc_ray.core.errors import NotRunning as NotRunning
+    from acc_ray.core.results import Result as Result
+    from acc_ray.core.roles import Budget as Budget
+    from acc_ray.core.roles import Model as Model
+    from acc_ray.core.roles import Role as Role
+    from acc_ray.core.roles import Setpoints as Setpoints
+    from acc_ray.core.rules import Rule as Rule
+    from acc_ray.tools.tool import Context as Context
+    from acc_ray.tools.tool import tool as tool
+
+# Names load on first use, so that `acc --help` and each actor pay only for what they need.
+_NAMES_IN = {
+    "client.batch": ["Batch"],
+    "client.collective": ["Collective"],
+    "client.launch": ["connect", "start"],
+    "client.oversight": ["Decision"],
+    "client.session": ["Session"],
+    "client.task": ["Task", "TaskError", "TaskWaiting"],
+    "core.errors": ["AccError", "BadInput", "NotFound", "NotRunning"],
+    "core.results": ["Result"],
+    "core.roles": ["Budget", "Model", "Role", "Setpoints"],
+    "core.rules": ["Rule"],
+    "tools.tool": ["Context", "tool"],
+}
+_MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        return import_module("acc_ray.testing")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'acc_ray' has no attribute {name!r}")
+    return getattr(import_module(f"acc_ray.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*_MODULE_OF, "testing"])

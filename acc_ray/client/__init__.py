@@ -1,0 +1,1 @@
+"""The Python interface: collectives, tasks, batches and sessions."""

@@ -1,0 +1,150 @@
+"""Many inputs for one role. Each row is a task with a fixed id, which is all that resuming takes."""
+
+import asyncio
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+import msgspec
+from tqdm import tqdm
+
+from acc_ray.client.channel import Channel, operator_name
+from acc_ray.core import events as ev
+from acc_ray.core.display import Displayed, Table, plain
+from acc_ray.core.errors import BadInput, NotFound
+from acc_ray.core.events import ENDED
+from acc_ray.core.results import Result, result_of
+from acc_ray.core.values import JsonObject, as_text
+from acc_ray.journal.commit import Write
+from acc_ray.journal.schema import chunks
+from acc_ray.runtime.intake import Submission, check_same
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+MAX_CONCURRENCY = 10_000
+ROWS_SHOWN = 20
+
+
+class Batch(Sequence[Result], Displayed):
+    """Results in the order of the inputs, failed and waiting ones included."""
+
+    def __init__(self, channel: Channel, name: str, rows: list[Submission], results: dict[str, Result]) -> None:
+        self._channel, self._rows, self._results = channel, rows, results
+        self.name = name
+        self.reused = sum(result.state in ENDED for result in results.values())  # rows that had ended beforehand
+
+    @classmethod
+    def plan(cls, channel: Channel, name: str, rows: list[Submission]) -> "Batch":
+        """Raises BadInput, with nothing run, if a row's id stands for other work."""
+        requests, results = {row.task_id: row.request for row in rows}, {}
+        for ids in chunks([task_id for task_id in channel.journal.batch_ids(name) if task_id in requests]):
+            for task in channel.journal.tasks(ids):
+                check_same(task, requests[task.id])
+                results[task.id] = channel.typed(task.request.role, result_of(task))
+        return cls(channel, name, rows, results)
+
+    @classmethod
+    def load(cls, channel: Channel, name: str) -> "Batch":
+        tasks = sorted(channel.journal.tasks(channel.journal.batch_ids(name)), key=lambda task: task.accepted.position)
+        if not tasks:
+            raise NotFound(f"There is no batch {name!r}. Pass name= to map to make one.")
+        rows = [Submission(task.id, task.request, True, False, task.accepted.position) for task in tasks]
+        return cls(channel, name, rows, {task.id: channel.typed(task.request.role, result_of(task)) for task in tasks})
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Result: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Result]: ...
+    def __getitem__(self, index: int | slice) -> Result | list[Result]:
+        if isinstance(index, slice):
+            return [self._results[row.task_id] for row in self._rows[index]]
+        return self._results[self._rows[index].task_id]
+
+    def __repr__(self) -> str:
+        return f"<Batch {self.name}: {self.summary()}>"
+
+    def summary(self) -> str:
+        counts = Counter(result.state for result in self)
+        return ", ".join(f"{count} {state}" for state, count in counts.most_common()) or "no rows"
+
+    def finish(self, concurrency: int = 64, progress: bool | None = None) -> "Batch":
+        """See each open row to its end, or to where it needs a person."""
+        if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise BadInput(f"concurrency must be from 1 to {MAX_CONCURRENCY:,}, not {concurrency!r}.")
+        known = self._results
+        todo = [row for row in self._rows if row.task_id not in known or known[row.task_id].state not in ENDED]
+        shown = (sys.stderr.isatty() or "ipykernel" in sys.modules) if progress is None else progress
+        with tqdm(total=len(self), initial=len(self) - len(todo), unit="task", disable=not shown) as bar:
+            self._channel.loop.block(self._work(iter(todo), min(concurrency, len(todo)), bar))
+        return self
+
+    def retry_failed(self, concurrency: int = 64, progress: bool | None = None) -> "Batch":
+        """Reopen failed and blocked rows with a fresh budget. Each goes on from its last step, repeating no effect."""
+        channel, retried = self._channel, ev.TaskRetried(operator_name(None))
+        for ids in chunks([result.task_id for result in self if result.state in ("failed", "blocked")]):
+            channel.journal.commit(channel.key, [Write(task_id, [retried]) for task_id in ids])
+            self._results |= {task.id: result_of(task) for task in channel.journal.tasks(ids)}
+        return self.finish(concurrency, progress)
+
+    def to_rows(self) -> list[JsonObject]:
+        return [
+            {
+                "id": row.task_id.removeprefix(f"{self.name}/"),
+                "input": row.request.input,
+                "output": msgspec.to_builtins(result.output, enc_hook=plain),
+                "state": result.state,
+                "reason": result.reason,
+                "source": result.source,
+                "tokens": result.usage.total_tokens,
+                "task_id": result.task_id,
+            }
+            for row, result in zip(self._rows, self, strict=True)
+        ]
+
+    def to_arrow(self) -> "pyarrow.Table":
+        return arrow_table(self.to_rows())
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        try:
+            import pandas
+        except ImportError:
+            raise BadInput("to_pandas needs pandas. Install it, or use to_arrow or to_rows.") from None
+        return pandas.DataFrame(self.to_rows())
+
+    def tables(self) -> list[Table]:
+        shown = zip(self._rows[:ROWS_SHOWN], self, strict=False)
+        rows = [(row.request.input, result.output, result.state, result.reason) for row, result in shown]
+        return [Table(f"Batch {self.name}: {self.summary()}", ("input", "output", "state", "reason"), rows)]
+
+    async def _work(self, todo: Iterator[Submission], workers: int, bar: "tqdm[Any]") -> None:
+        async def work() -> None:
+            for row in todo:
+                self._results[row.task_id] = await self._channel.run(row)
+                bar.update()
+
+        tasks = [asyncio.create_task(work()) for _ in range(workers)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+def arrow_table(rows: Sequence[JsonObject]) -> "pyarrow.Table":
+    """A column whose values share no Arrow type becomes JSON text."""
+    import pyarrow
+
+    columns = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        try:
+            columns[name] = pyarrow.array(values)
+        except (pyarrow.ArrowException, OverflowError):
+            columns[name] = pyarrow.array([None if value is None else as_text(value) for value in values])
+    return pyarrow.table(columns)

@@ -1,0 +1,98 @@
+"""Views of the journal that grow while one reads them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Generic, TypeVar
+
+from acc_ray.client.watcher import POLL
+from acc_ray.core import events as ev
+from acc_ray.core.display import Displayed, Table, clock
+from acc_ray.core.values import as_text
+
+_T = TypeVar("_T")
+
+
+class Feed(Generic[_T]):
+    """For `for` and for `async for`. The source yields None whenever it has nothing yet."""
+
+    def __init__(self, source: Callable[[], Iterator[_T | None]]) -> None:
+        self._source = source
+
+    def __iter__(self) -> Iterator[_T]:
+        for item in self._source():
+            if item is None:
+                time.sleep(POLL)
+            else:
+                yield item
+
+    async def __aiter__(self) -> AsyncIterator[_T]:
+        for item in self._source():
+            if item is None:
+                await asyncio.sleep(POLL)
+            else:
+                yield item
+
+
+class Transcript:
+    """Turns events into text to append. A reply that starts over goes on a new line, unless it says the same."""
+
+    def __init__(self) -> None:
+        self._reply = self._shown = self._gap = ""
+
+    def add(self, event: ev.Event) -> str:
+        match event:
+            case ev.ModelStreamed():
+                return self._show(self._reply[: event.offset] + event.text)
+            case ev.TaskEnded(state="completed"):
+                return self._show(as_text(event.output))
+            case ev.ModelReplied(calls=[_, *_]) | ev.OutputRejected() if self._shown:
+                rest = self._show(event.text) if isinstance(event, ev.ModelReplied) else ""
+                self._reply, self._shown, self._gap = "", "", "\n"
+                return rest
+        return ""
+
+    def _show(self, reply: str) -> str:
+        self._reply = reply
+        if self._shown.startswith(reply):
+            return ""
+        more = self._gap + reply[len(self._shown) :] if reply.startswith(self._shown) else "\n" + reply
+        self._shown, self._gap = reply, ""
+        return more
+
+
+class Records(list[ev.Record], Displayed):
+    def tables(self) -> list[Table]:
+        rows = [(record.seq, clock(record.at), record.kind, gist(record.body)) for record in self]
+        return [Table("Events", ("seq", "time", "event", "what"), rows)]
+
+
+def gist(event: ev.Event) -> str:
+    match event:
+        case ev.TaskAccepted(request=request):
+            return f"{request.role}: {as_text(request.input)}"
+        case ev.ModelReplied():
+            return " ".join(filter(None, [event.text, *(f"{call.tool}({as_text(call.args)})" for call in event.calls)]))
+        case ev.ModelStreamed(text=text) | ev.OutputRejected(feedback=text) | ev.TaskClaimed(owner=text):
+            return text
+        case ev.ToolIntended():
+            return f"call {event.call}"
+        case ev.ToolFinished():
+            return f"call {event.call} {event.outcome}: {event.text}"
+        case ev.DecisionRequested():
+            return f"{event.id}: {event.summary}"
+        case ev.DecisionAnswered():
+            return f"{event.id} {event.answer} by {event.by}. {event.reason}".strip()
+        case ev.TaskParked():
+            return event.reason
+        case ev.TaskEnded():
+            return f"{event.state} ({event.reason}) {event.detail}".strip()
+        case ev.RoleSigned():
+            return f"{event.name}, version {event.version}"
+        case ev.StopChanged():
+            return f"{'STOP ALL' if event.stopped else 'resumed'} by {event.by}. {event.reason}".strip()
+        case ev.AgentStarted(incarnation=name) | ev.KeyRegistered(name=name) | ev.CollectiveCreated(name=name):
+            return name
+        case ev.CancelRequested(by=by) | ev.TaskRetried(by=by):
+            return f"by {by}"
+    return ""

@@ -1,0 +1,198 @@
+"""Starting a collective, and finding one that runs."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel
+
+from acc_ray.client.channel import Channel
+from acc_ray.client.collective import Collective
+from acc_ray.config.project import DEFAULT_ROLE, Project, StrPath
+from acc_ray.core import events as ev
+from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
+from acc_ray.core.roles import Model, Role
+from acc_ray.journal.home import Home
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.leases import Leases
+from acc_ray.runtime import cluster
+from acc_ray.runtime.arbiter import Deployment
+from acc_ray.runtime.crew import Crew, RayCrew, home_on_cluster
+from acc_ray.runtime.holder import Holder, holder_of
+from acc_ray.tools.code import CodeStore, PortableCode, import_roots
+from acc_ray.tools.pinning import output_class, pin
+
+log = logging.getLogger("acc_ray")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that can be checked before any process is started."""
+
+    name: str
+    home: Home
+    deployment: Deployment
+    output_classes: dict[str, type[BaseModel]]
+
+
+def start(
+    name: str | None = None,
+    roles: Sequence[Role | str] | None = None,
+    model: Model | None = None,
+    *,
+    home: StrPath | None = None,
+    address: str | None = None,
+    journal: str | None = None,
+    config: StrPath | None = None,
+    headless: bool | None = None,
+    standing: bool = False,
+) -> Collective:
+    """Start a collective, or bring a running one up to date with these roles. Open tasks go on.
+
+    What is left out comes from `acc-config.yaml` and `ACC_*`; a role given by name comes from `roles/`.
+    With no Ray cluster to attach to, a private one starts, and ends with this process unless `standing`.
+    """
+    project = Project.load(config)
+    if url := journal or project.settings.journal.url:
+        raise BadInput(
+            f"This release keeps its journal on SQLite in the home, not on {url.partition(':')[0]}. Unset it."
+        )
+    place = project.home(name, home)
+    name = _name(project, name, place)
+    if roles is None:
+        roles = project.role_names() or ([] if _has_roles(place) else [DEFAULT_ROLE])
+    declared = [project.role(role) if isinstance(role, str) else role for role in _listed(roles)]
+    headless = project.settings.compliance.oversight_headless if headless is None else headless
+    if project.unused:
+        log.warning("Accepted, with no effect here: %s", ", ".join(dict.fromkeys(project.unused)))
+    declared = [project.with_defaults(role) if isinstance(role, Role) else role for role in declared]
+    plan = make_plan(name, place, declared, project.model() if model is None else model, PortableCode(), headless)
+
+    def join(holder: Holder | None, uuid: str) -> Crew:
+        _check_reachable(name, holder)
+        joined = cluster.Cluster.join(address or project.settings.ray_address, holder, standing)
+        try:
+            return RayCrew(joined, joined.holding(place, uuid), place, name)
+        except BaseException:
+            joined.leave()
+            raise
+
+    return Collective(*launch(plan, join))
+
+
+def connect(
+    name: str | None = None,
+    *,
+    home: StrPath | None = None,
+    address: str | None = None,
+    config: StrPath | None = None,
+    attach: bool = True,
+) -> Collective:
+    """A handle on a running collective, which it leaves as it is.
+
+    With `attach=False` the handle uses the journal alone: it needs no Ray, and the collective need not be running.
+    """
+    project = Project.load(config)
+    place, address = project.home(name, home), address or project.settings.ray_address
+    joined = None
+    try:
+        if attach and home is None and not _is_running(place) and cluster.is_available(address):
+            joined = cluster.Cluster.join(address)
+            place = home_on_cluster(project.collective(name)) or place
+        journal = Journal.open(place)
+        if (found := journal.control().name) != (name := _name(project, name, place)):
+            raise NotFound(f"{place.path} is the home of collective {found!r}, not of {name!r}.")
+        crew = _attach(journal, name, address) if attach else None
+        return Collective(Channel(journal, crew, project.settings.compliance.oversight_headless), created=False)
+    finally:
+        if joined:
+            joined.leave()
+
+
+def make_plan(name: str, home: Home, roles: Sequence[Role], model: Model, store: CodeStore, headless: bool) -> Plan:
+    from acc_ray.governance.gate import check_patterns
+    from acc_ray.governance.wasm import Policy
+    from acc_ray.models.embedded.files import prepare
+
+    if not isinstance(model, Model):
+        raise BadInput(f'model takes acc.Model("openai_compat", model=..., base_url=...), not {model!r:.60}.')
+    for role in _listed(roles):
+        if not isinstance(role, Role):
+            raise BadInput(f"roles takes a list of acc.Role, and {role!r:.60} is not one.")
+        if sum(role.name == getattr(other, "name", None) for other in roles) > 1:
+            raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
+    pinned = [pin(role, model, store) for role in roles]
+    home.create()
+    policy = Policy.load(home.path / "cache")
+    for each in pinned:
+        check_patterns(policy, each)
+        if each.model.backend == "embedded":
+            prepare(each.model.model)  # here, where a person sees the download's progress
+    definitions = [each.model_dump(mode="json") for each in pinned]
+    deployment = Deployment(definitions, import_roots(), store.artifacts, ev.Configured(policy.digest, headless))
+    return Plan(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
+
+
+def launch(plan: Plan, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
+    """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
+    with plan.home.starting():
+        journal = Journal.create(plan.home, plan.name)
+        holder = holder_of(journal)
+        crew = join(holder, journal.control().uuid)
+        channel = Channel(journal, crew, plan.deployment.settings.headless)
+        channel.output_classes = plan.output_classes
+        created = holder is None or holder.id != crew.holder.id
+        try:
+            # A new cluster at the holder's own address shows that the holder is gone.
+            if holder and created and (holder.address != crew.holder.address or not holder.address):
+                raise AccError(_held(plan.name, holder))
+            Leases(journal).take_collective(crew.holder.lease())
+            channel.loop.block(crew.command("deploy", plan.deployment))
+        except BaseException:
+            if created:
+                Leases(journal).release_all(crew.holder.id)
+            channel.close()
+            crew.leave(stopped=created)
+            raise
+    return channel, created
+
+
+def _attach(journal: Journal, name: str, address: str | None) -> Crew:
+    if (holder := holder_of(journal)) is None:
+        raise NotRunning(f"Collective {name!r} is not running. Start it with acc.start or `acc up`.")
+    _check_reachable(name, holder)
+    joined = cluster.Cluster.join(address, holder)
+    if joined.holder.id != holder.id:
+        joined.leave()
+        raise AccError(_held(name, holder))
+    return RayCrew(joined, holder, journal.home, name)
+
+
+def _check_reachable(name: str, holder: Holder | None) -> None:
+    if holder and (holder.kind == "in-process" or (holder.ours and not holder.is_here)):
+        raise AccError(_held(name, holder))
+
+
+def _held(name: str, holder: Holder) -> str:
+    return f"Collective {name!r} is held by {holder}. Use that one, or stop it there first with `acc down`."
+
+
+def _listed(roles: Sequence[Role | str]) -> Sequence[Role | str]:
+    if not isinstance(roles, list | tuple):
+        raise BadInput(f"roles takes a list, not a {type(roles).__name__}.")
+    return roles
+
+
+def _name(project: Project, name: str | None, home: Home) -> str:
+    """A home that was given by itself stands for the collective in it."""
+    if name or project.settings.agent.collective_id or not home.marker.exists():
+        return project.collective(name)
+    return Journal.open(home).control().name
+
+
+def _has_roles(home: Home) -> bool:
+    return home.marker.exists() and bool(Journal.open(home).control().roles)
+
+
+def _is_running(home: Home) -> bool:
+    return home.marker.exists() and holder_of(Journal.open(home)) is not None

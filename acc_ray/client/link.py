@@ -1,0 +1,77 @@
+"""The fast path to one agent: submissions and results share Ray calls, which cost a millisecond each."""
+
+import asyncio
+import itertools
+import secrets
+import time
+
+from acc_ray.core.errors import AccError
+from acc_ray.runtime import intake
+from acc_ray.runtime.crew import Crew
+from acc_ray.runtime.intake import Notice, Submission
+
+BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller call
+LINGER = 0.002
+CALL_TIMEOUT = 10.0
+REST = 1.0  # after a failed call
+
+
+class Link:
+    def __init__(self, crew: Crew, agent_id: str) -> None:
+        self._crew, self._agent_id, self._name = crew, agent_id, secrets.token_hex(8)
+        self._tickets = itertools.count()
+        self._unsent: dict[int, Submission] = {}
+        self._waiting: dict[int, asyncio.Future[Notice | None]] = {}
+        self._calls: set[asyncio.Task[None]] = set()
+        self._scheduled = False
+        self._incarnation: str | None = None
+        self._resting_until = 0.0
+
+    @property
+    def load(self) -> float:
+        return float("inf") if time.monotonic() < self._resting_until else len(self._waiting)
+
+    def send(self, submission: Submission) -> asyncio.Future[Notice | None]:
+        """Resolves to None if the agent was lost, before or after it accepted the task."""
+        ticket = next(self._tickets)
+        self._unsent[ticket] = submission
+        self._waiting[ticket] = notice = asyncio.get_running_loop().create_future()
+        self._schedule()
+        return notice
+
+    def _schedule(self) -> None:
+        if not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_later(LINGER if len(self._waiting) >= BUSY else 0, self._flush)
+
+    def _flush(self) -> None:
+        self._scheduled = False
+        if self._unsent or (self._waiting and not self._calls):
+            batch, self._unsent = self._unsent, {}
+            self._calls.add(asyncio.create_task(self._call(batch)))
+
+    async def _call(self, batch: dict[int, Submission]) -> None:
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT):
+                reply = await self._crew.call(self._agent_id, "exchange", self._name, intake.encode(batch))
+        except (ConnectionError, TimeoutError, AccError):
+            self._resting_until = time.monotonic() + REST
+            self.give_up()
+            return
+        finally:
+            self._calls.discard(asyncio.current_task())
+        incarnation, notices = intake.decode_notices(reply)
+        for notice in notices:
+            if (waiter := self._waiting.pop(notice.ticket, None)) and not waiter.done():
+                waiter.set_result(notice)
+        if self._incarnation not in (None, incarnation):  # a successor knows nothing of the earlier tickets
+            self.give_up()
+        self._incarnation = incarnation
+        if self._waiting:
+            self._schedule()
+
+    def give_up(self) -> None:
+        waiting, self._waiting, self._unsent = self._waiting, {}, {}
+        for waiter in waiting.values():
+            if not waiter.done():
+                waiter.set_result(None)

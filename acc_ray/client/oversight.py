@@ -1,0 +1,79 @@
+"""Decisions, as a person reads and answers them. The journal is all that this needs."""
+
+import time
+from dataclasses import dataclass
+
+from acc_ray.client.channel import Channel, operator_name
+from acc_ray.core import events as ev
+from acc_ray.core.decisions import ANSWERS_OF_A_PERSON, asked_digest, sign_answer
+from acc_ray.core.display import Displayed, Table, clock
+from acc_ray.core.errors import BadInput
+from acc_ray.core.values import JsonObject, checked_input
+from acc_ray.journal.commit import Write
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.schema import DecisionRow
+
+
+@dataclass(frozen=True)
+class Decision(Displayed):
+    id: str
+    kind: ev.DecisionKind
+    task_id: str
+    role: str
+    principal: str
+    tool: str  # or "input", "output"
+    args: JsonObject
+    rule_ids: list[str]
+    summary: str
+    expires_at: float | None
+    owner_dead: bool | None  # of an in_doubt decision
+
+    def tables(self) -> list[Table]:
+        facts = {
+            "task": self.task_id,
+            "role": self.role,
+            "principal": self.principal,
+            "tool": self.tool,
+            "args": self.args,
+            "why": self.summary,
+            "expires": self.expires_at and clock(self.expires_at),
+        }
+        return [Table.of(f"{self.id} ({self.kind})", facts, whole=True)]
+
+
+class Decisions(list[Decision], Displayed):
+    def tables(self) -> list[Table]:
+        return [table for decision in self for table in decision.tables()]
+
+
+def pending(journal: Journal, task_id: str | None = None) -> Decisions:
+    now, found = time.time(), Decisions()
+    rows = [row for row in journal.open_decisions() if task_id in (None, row.task)]
+    tasks = {task.id: task for task in journal.task_rows([*{row.task for row in rows}])}
+    for row in rows:
+        if row.expires_at is None or row.expires_at > now:
+            asked, task = _asked(journal, row), tasks[row.task]
+            rule_ids = list(asked.ruling.rule_ids) if asked.ruling else []
+            what = (asked.tool, asked.args, rule_ids, asked.summary, asked.expires_at, asked.owner_dead)
+            found.append(Decision(asked.id, asked.type, task.id, task.role, task.principal, *what))
+    return found
+
+
+def answer(channel: Channel, decision: "str | Decision", choice: str, reason: str, by: str | None) -> str:
+    """Raises Refused if the decision is closed. Returns the id of its task."""
+    row = channel.journal.decision(decision.id if isinstance(decision, Decision) else str(decision))
+    allowed = next((answer for answer in ANSWERS_OF_A_PERSON[row.type] if answer == choice), None)
+    if allowed is None:
+        how = "approve or reject it" if row.type == "approval" else "resolve it with retry, done or fail"
+        raise BadInput(f"Decision {row.id} is of kind {row.type}: {how}.")
+    unsigned = ev.DecisionAnswered(row.id, allowed, operator_name(by), reason and checked_input(str(reason)))
+    digest = asked_digest(row.task, _asked(channel.journal, row))
+    signed = sign_answer(channel.key, channel.journal.control(), digest, unsigned)
+    channel.journal.write(channel.key, Write(row.task, [signed]))
+    return row.task
+
+
+def _asked(journal: Journal, row: DecisionRow) -> ev.DecisionRequested:
+    asked = journal.record(row.seq).body
+    assert isinstance(asked, ev.DecisionRequested)
+    return asked

@@ -1,0 +1,96 @@
+"""How a collective stands, from its state tables and leases alone."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from acc_ray.client.oversight import pending
+from acc_ray.core.display import Displayed, Table
+from acc_ray.core.events import ENDED
+from acc_ray.core.keys import ARBITER
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.leases import Leases
+from acc_ray.runtime.holder import holder_of
+from acc_ray.runtime.presence import is_dead
+from acc_ray.runtime.roster import members_of
+
+
+@dataclass(frozen=True)
+class AgentStatus:
+    id: str
+    role: str
+    state: str  # working, idle or down
+    tasks: int
+    pid: int | None
+    node: str | None
+    public_key: str
+    # No agent is scored, demoted or reprogrammed in this release.
+    level: int = 0
+    drift: float | None = None
+    generation: int = 0
+
+
+class Agents(list[AgentStatus], Displayed):
+    def tables(self) -> list[Table]:
+        rows = [(agent.id, agent.role, agent.state, agent.tasks, agent.pid) for agent in self]
+        return [Table("Agents", ("agent", "role", "state", "tasks", "pid"), rows)]
+
+
+@dataclass(frozen=True)
+class Status(Displayed):
+    collective: str
+    home: str
+    running: bool
+    cluster: str | None
+    stopped: str | None  # who set STOP ALL, and why
+    agents: Agents
+    services: dict[str, int | None]  # the process ids of the arbiter, observer and model; None if down
+    tasks: dict[str, int]  # by state
+    waiting: dict[str, int]  # by reason
+    decisions: int
+    events: int
+
+    @property
+    def healthy(self) -> bool:
+        down = None in self.services.values() or any(agent.state == "down" for agent in self.agents)
+        return self.running and not down and "code_unavailable" not in self.waiting
+
+    def tables(self) -> list[Table]:
+        services = (f"{name} {'up' if pid else 'down'}" for name, pid in self.services.items())
+        facts = {
+            "state": f"running on {self.cluster}" if self.running else "not running",
+            "STOP ALL": self.stopped,
+            "home": self.home,
+            "services": ", ".join(services) if self.running else None,
+            "tasks": _counted(self.tasks) or "none",
+            "waiting on": _counted(self.waiting),
+            "open decisions": self.decisions or None,
+            "events": self.events,
+        }
+        return [Table.of(f"Collective {self.collective}", facts), *self.agents.tables()]
+
+
+def status_of(journal: Journal) -> Status:
+    control, head, holder = journal.control(), journal.head(), holder_of(journal)
+    leases = Leases(journal).live() if holder else {}
+    tasks, waiting, owned = Counter[str](), Counter[str](), Counter[str]()
+    for _, state, reason, owner, count in journal.open_counts():
+        tasks[state] += count
+        waiting[reason] += count if state == "waiting" else 0
+        owned[owner] += count
+    tasks.update({state: getattr(head, state) for state in ENDED})
+    agents, services = Agents(), {}
+    for name, kind in [(ARBITER, "arbiter"), *((member.name, member.kind) for member in members_of(control).values())]:
+        lease = leases[name] if name in leases and not is_dead(leases[name].holder) else None
+        if kind != "agent":
+            services[name] = lease.pid if lease else None
+            continue
+        count, place = (owned[lease.holder], (lease.pid, lease.note)) if lease else (0, (None, None))
+        state = "down" if not lease else "working" if count else "idle"
+        agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, *place, control.keys[name]))
+    stopped = f"set by {control.stop.by}. {control.stop.reason}".strip() if control.stop else None
+    where = (control.name, str(journal.home.path), holder is not None, str(holder) if holder else None)
+    return Status(*where, stopped, agents, services, dict(+tasks), dict(+waiting), len(pending(journal)), head.seq)
+
+
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in counts.items())

@@ -1,0 +1,143 @@
+"""A handle on one task. Its id is all that it holds, so any process can make one."""
+
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from typing import Any
+
+from acc_ray.client.channel import Channel, operator_name
+from acc_ray.client.follow import Feed, Records, Transcript
+from acc_ray.client.oversight import Decision, pending
+from acc_ray.client.watcher import Liveness, needs_a_person
+from acc_ray.core import events as ev
+from acc_ray.core.display import Displayed, Table
+from acc_ray.core.errors import AccError, NotRunning, Refused
+from acc_ray.core.results import Result, result_of
+from acc_ray.journal.commit import Write
+from acc_ray.journal.schema import TaskRow
+from acc_ray.runtime.holder import holder_of
+
+CANCEL_WAIT = 10.0
+
+
+class TaskError(AccError):
+    """A task ended otherwise than completed."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"Task {self.result.task_id} ended as {self.result.state} ({self.result.reason}). {self.result.detail}"
+
+
+class TaskWaiting(AccError):
+    """A task needs a person. It stays in the journal, and goes on once it has its answer."""
+
+    def __init__(self, message: str, task: "Task", decisions: list[Decision]) -> None:
+        super().__init__(message)
+        self.task, self.decisions = task, decisions
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskWaiting, (str(self), None, self.decisions)  # a handle belongs to its process
+
+
+class Task(Displayed):
+    def __init__(self, channel: Channel, task_id: str) -> None:
+        self._channel, self.id = channel, task_id
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id}>"
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        return self._aresult().__await__()
+
+    @property
+    def state(self) -> ev.State:
+        return self._row().state
+
+    def peek(self) -> Result:
+        """The task as it stands, without waiting."""
+        task = self._channel.journal.task(self.id)
+        return self._channel.typed(task.request.role, result_of(task))
+
+    def result(self, timeout: float | None = None) -> Result:
+        """Wait for the ending, through approvals too. Raises TaskError, or TimeoutError while the task goes on."""
+        if self._row().ended_at is None:
+            try:
+                self._channel.loop.block(self._channel.watcher.settled(self.id, patient=True), timeout)
+            except TimeoutError:
+                raise TimeoutError(f"Task {self.id} is still {self.state} after {timeout} s, and goes on.") from None
+        return self.checked(self.peek())
+
+    def events(self, after: int = 0) -> Records:
+        """What has happened so far, past a cursor."""
+        return Records(self._channel.journal.records(after, self.id))
+
+    def follow(self, after: int = 0) -> Feed[ev.Record]:
+        """Events as they come, past a cursor, until the task ends."""
+        return Feed(lambda: self._follow(after, patient=True))
+
+    def stream(self) -> Feed[str]:
+        """The answer's text as it comes, from its start. Raises as `run` does, except that a cancel just ends it."""
+        return Feed(self._texts)
+
+    def cancel(self, by: str | None = None) -> None:
+        """Closes the task's approvals and ends it. An ended task is left as it is."""
+        channel, who = self._channel, operator_name(by)
+        while self._row().ended_at is None:
+            approvals = [asked for asked in channel.journal.task(self.id).pending if asked.type == "approval"]
+            closed = [ev.DecisionAnswered(asked.id, "cancelled", who) for asked in approvals]
+            with suppress(Refused):  # it ended, or a decision was answered, in between
+                channel.journal.write(channel.key, Write(self.id, [ev.CancelRequested(who), *closed]))
+                break
+        if holder_of(channel.journal):
+            with suppress(TimeoutError, NotRunning):
+                channel.loop.block(channel.watcher.settled(self.id, patient=False), CANCEL_WAIT)
+
+    def checked(self, result: Result) -> Result:
+        """The result if the task completed, else the error that stands for it."""
+        if result.state == "completed":
+            return result
+        if result.state != "waiting":
+            raise TaskError(result)
+        decisions = pending(self._channel.journal, self.id)
+        ids = f" Open decisions: {', '.join(decision.id for decision in decisions)}." if decisions else ""
+        raise TaskWaiting(f"Task {self.id} waits. {result.detail}{ids}", self, decisions)
+
+    def tables(self) -> list[Table]:
+        return [*self.peek().tables(), *self.events().tables()]
+
+    async def _aresult(self) -> Result:
+        await self._channel.loop.wait(self._channel.watcher.settled(self.id, patient=True))
+        return self.checked(self.peek())
+
+    def _row(self) -> TaskRow:
+        return self._channel.journal.task_rows([self.id])[0]
+
+    def _follow(self, after: int, patient: bool) -> Iterator[ev.Record | None]:
+        journal = self._channel.journal
+        liveness = Liveness(journal)
+        while True:
+            row = self._row()  # before the events, so that none is missed at the end
+            for record in journal.records(after, self.id):
+                after = record.seq
+                yield record
+            if row.ended_at or (not patient and needs_a_person(row, journal.head().control)):
+                return
+            liveness.check()
+            yield None
+
+    def _texts(self) -> Iterator[str | None]:
+        transcript, cursor = Transcript(), 0
+        while True:
+            for record in self._follow(cursor, patient=False):
+                if record is None:
+                    yield None
+                    continue
+                cursor = record.seq
+                if text := transcript.add(record.body):
+                    yield text
+            if not self.events(cursor):  # else an answer came just as it began to wait
+                break
+        if (result := self.peek()).state != "cancelled":
+            self.checked(result)

@@ -1,0 +1,1 @@
+"""`acc-config.yaml`, `ACC_*` variables and role files."""

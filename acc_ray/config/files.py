@@ -1,0 +1,77 @@
+"""Reading the YAML that people write."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from acc_ray.core.errors import BadInput
+from acc_ray.core.spec import Spec
+from acc_ray.core.values import JsonObject
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000  # with aliases expanded
+
+
+def read_mapping(path: Path) -> JsonObject:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise BadInput(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+        found = YAML(typ="safe", pure=True).load(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (YAMLError, RecursionError, ValueError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+        raise BadInput(f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}.") from None
+    if not isinstance(found, dict | None):
+        raise BadInput(f"{path} must hold lines of `key: value`, not a {type(found).__name__}.")
+    _check_size(path, found)
+    return _without_blanks(found or {})
+
+
+def merged(base: JsonObject, over: JsonObject) -> JsonObject:
+    """Maps merge; lists and plain values replace."""
+    both = {
+        key: merged(base[key], value)
+        for key, value in over.items()
+        if isinstance(value, dict) and isinstance(base.get(key), dict)
+    }
+    return base | over | both
+
+
+def unused_in(spec: Spec, given: JsonObject, prefix: str = "") -> Iterator[str]:
+    """The keys of ACC's that were given and have no effect here."""
+    for key, value in given.items():
+        if key in spec.unused_keys:
+            yield prefix + key
+        parsed = getattr(spec, key) if key in type(spec).model_fields else None
+        pairs = zip(parsed, value, strict=True) if isinstance(parsed, tuple) else [(parsed, value)]
+        for inner, inner_given in pairs:
+            if isinstance(inner, Spec) and isinstance(inner_given, dict):
+                yield from unused_in(inner, inner_given, f"{prefix}{key}.")
+
+
+def _without_blanks(mapping: dict[Any, Any]) -> JsonObject:
+    """A key with nothing after it is as good as absent. Schemas and conditions may hold a real null."""
+    return {
+        str(key): _without_blanks(value) if isinstance(value, dict) and key != "output" else value
+        for key, value in mapping.items()
+        if value is not None
+    }
+
+
+def _check_size(path: Path, document: object) -> None:
+    level, count = [document], 0
+    for _ in range(64):
+        inner: list[object] = []
+        for value in level:
+            inner += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+            if count + len(inner) > MAX_VALUES:
+                raise BadInput(f"{path} holds more than {MAX_VALUES:,} values once its aliases are expanded.")
+        if not inner:
+            return
+        level, count = inner, count + len(inner)
+    raise BadInput(f"{path} nests deeper than 64 levels.")

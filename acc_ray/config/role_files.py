@@ -1,0 +1,101 @@
+"""`roles/<id>/role.yaml`, in ACC's format or with the short names of `acc.Role`."""
+
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from acc_ray.config.files import merged, read_mapping, unused_in
+from acc_ray.config.settings import keys
+from acc_ray.core.errors import BadInput, NotFound, suggest
+from acc_ray.core.roles import Mode, Role
+from acc_ray.core.spec import Spec
+from acc_ray.core.values import JsonObject
+from acc_ray.shipped import SHIPPED
+
+_PERSONAS = {
+    "concise": "Be concise.",
+    "formal": "Write formally.",
+    "exploratory": "Explore alternatives before you settle on one.",
+    "analytical": "Reason from the evidence, step by step.",
+}
+
+
+class _Overrides(Spec):
+    unused_keys: ClassVar = keys(
+        "min_health_for_sync max_drift_score memory_sync_batch_size min_quorum_agents max_gpu_hours_per_day "
+        "icl_confidence_threshold heartbeat_interval_s max_task_queue_depth progress_reporting_interval_ms "
+        "queue_status_broadcast_interval_s queue_status_staleness_warning_ms max_scratchpad_ttl_s "
+        "token_budget_warning_threshold health_score_eval_weight pattern_min_cluster centroid_update_interval_s "
+        "knowledge_index_max_items plan_max_steps plan_max_parallel_steps eval_outcome_retention_days "
+        "backpressure_hysteresis_pct learned_rule_promotion reflection_interval_s"
+    )
+
+    token_budget: Annotated[int, Field(ge=0)] = 0
+    max_task_duration_ms: Annotated[float, Field(ge=0)] = 0
+    rate_limit_rpm: Annotated[float, Field(ge=0)] = 0
+    max_llm_calls_per_minute: Annotated[float, Field(ge=0)] = 0
+
+
+class _RoleFile(Role):
+    unused_keys: ClassVar = keys(
+        "domain_id eval_rubric_hash memory_sensitivity_clearance version task_types allowed_actions domain_receptors "
+        "policy_pinned allowed_skills allowed_mcps default_skills default_mcps max_skill_risk_level "
+        "max_mcp_risk_level memory_reflection can_route reasoning_trace workspace_access document_store "
+        "memory_domain_scoping index_knowledge_packs proactive_wakeup os_basics orchestration_hint policy_enabled "
+        "policy_contextual perception_profile wakeup_interval_s policy_update_every_n_tasks policy_drift_cap "
+        "estimator parent_role progress_reporting_interval_ms queue_backpressure_threshold "
+        "queue_backpressure_resume_threshold knowledge_tags eval_rubric_ref can_nominate_episodes "
+        "can_spawn_sub_collective plan_participant"
+    )
+
+    seed_context: str = ""
+    persona: Literal["concise", "formal", "exploratory", "analytical"] | None = None
+    default_operating_mode: Mode | None = None
+    memory_retrieval: bool | None = None
+    category_b_overrides: _Overrides = Field(default_factory=_Overrides)
+
+    def to_role(self) -> Role:
+        """Where both spellings of a setting are given, the short one wins."""
+        acc = self.category_b_overrides
+        budget = {"tokens": acc.token_budget, "seconds": acc.max_task_duration_ms / 1000}
+        rate = acc.rate_limit_rpm or acc.max_llm_calls_per_minute
+        from_acc = {
+            "mode": self.default_operating_mode or "AUTO",
+            "memory": self.memory_retrieval is not False,
+            "budget": {name: limit for name, limit in budget.items() if limit},
+            "setpoints": {"rate_limit_rpm": rate},
+        }
+        short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
+        parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())
+        return Role(**merged(from_acc, short) | {"instructions": "\n\n".join(filter(None, parts))})
+
+
+def role_paths(folder: Path) -> dict[str, Path]:
+    paths = sorted(path for path in folder.glob("*/*") if path.name.lower() in ("role.yaml", "role.yml"))
+    return {path.parent.name: path for path in paths}
+
+
+def load_role(name: str, folder: Path, over: JsonObject) -> tuple[Role, list[str]]:
+    """The role, from the project or else as shipped, and the keys in it that have no effect."""
+    own = role_paths(folder)
+    paths = role_paths(SHIPPED / "roles") | own
+    if name not in paths and not over.get("purpose"):
+        raise NotFound(f"There is no {folder / name / 'role.yaml'}. {suggest(name, paths.keys() - {'_base'})}")
+    base = _definition(own["_base"]) if "_base" in own else {}
+    given = merged(merged(base, _definition(paths[name]) if name in paths else {}), over)
+    try:
+        if given.setdefault("name", name) != name:
+            raise BadInput(f"a role takes its name from its folder, so it cannot be called {given['name']!r}.")
+        parsed = _RoleFile(**given)
+        return parsed.to_role(), list(unused_in(parsed, given))
+    except BadInput as error:
+        raise BadInput(f"{paths.get(name, 'role_definition')}: {error}") from None
+
+
+def _definition(path: Path) -> JsonObject:
+    found = read_mapping(path)
+    inner = found.pop("role_definition", {})
+    if not isinstance(inner, dict):
+        raise BadInput(f"{path}: role_definition must hold lines of `key: value`.")
+    return merged(found, inner)

@@ -1,0 +1,45 @@
+"""Durable questions to a person. An answer is signed, and bound to the digest of what the person saw."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from acc_ray.core import events as ev
+from acc_ray.core.control import Control
+from acc_ray.core.keys import OPERATOR, Key, is_signed
+from acc_ray.core.values import JsonObject, digest_of
+
+ANSWERS_OF_A_PERSON: dict[ev.DecisionKind, tuple[ev.Answer, ...]] = {
+    "approval": ("approved", "rejected"),
+    "in_doubt": ("retry", "done", "fail"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """Something that a task is about to do, as the gate and a reviewer see it."""
+
+    kind: str  # "input" (a model call), "tool" or "output"
+    subject: str  # which one, within the task
+    tool: str
+    args: JsonObject
+    pin: str = ""
+
+    def digest(self, task_id: str) -> str:
+        return digest_of([task_id, self.subject, self.tool, self.args, self.pin])
+
+
+def asked_digest(task_id: str, asked: ev.DecisionRequested) -> str:
+    return Action("", asked.subject, asked.tool, asked.args, asked.pin).digest(task_id)
+
+
+def sign_answer(key: Key, control: Control, digest: str, answer: ev.DecisionAnswered) -> ev.DecisionAnswered:
+    return replace(answer, signature=key.sign(_message(control, digest, answer)))
+
+
+def is_authentic(control: Control, digest: str, answer: ev.DecisionAnswered) -> bool:
+    return is_signed(control.keys.get(OPERATOR, ""), _message(control, digest, answer), answer.signature)
+
+
+def _message(control: Control, digest: str, answer: ev.DecisionAnswered) -> bytes:
+    return digest_of(["answer", control.uuid, answer.id, digest, answer.answer, answer.by, answer.reason]).encode()

@@ -1,0 +1,76 @@
+"""Errors for users. Each message names the cause and the fix, and each error survives pickling."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class AccError(Exception):
+    """The base of every error that acc-ray raises on purpose."""
+
+
+class BadInput(AccError, ValueError):
+    """An argument, a file or a setting cannot be used as it is."""
+
+
+class NotFound(BadInput, LookupError):
+    """No role, task, batch or decision has that name."""
+
+
+class NotRunning(AccError):
+    """The call needs agents, and the collective has none running."""
+
+
+class JournalError(AccError):
+    """The journal cannot be read or written at present."""
+
+
+class JournalDamaged(AccError):
+    """A stored event or artifact does not match its digest."""
+
+
+class Refused(AccError):
+    """The journal turned a write down, because what it assumed no longer holds."""
+
+
+class Duplicate(Refused):
+    """A task with this id was accepted before."""
+
+
+class Fenced(Refused):
+    """Another process now holds the task or the lease."""
+
+
+class CodeUnavailable(AccError):
+    """A role's code cannot be loaded as it was pinned."""
+
+
+class ModelError(AccError):
+    """The model gave no usable reply."""
+
+
+class ModelUnavailable(ModelError):
+    """The same call may succeed later."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message, retry_after)
+        self.message, self.retry_after = message, retry_after
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class ModelBusy(ModelUnavailable):
+    """The server limits our rate, which delays work and does not fail it."""
+
+
+class ContextOverflow(ModelError):
+    """The prompt does not fit the model's window."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    names = sorted(known)
+    by_folded = {name.casefold(): name for name in names}
+    if close := get_close_matches(word.casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[close[0]]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."

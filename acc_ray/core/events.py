@@ -1,0 +1,259 @@
+"""The journal's events. Their JSON is a stored format: add fields with neutral defaults, and change none."""
+
+from typing import Literal, get_args
+
+import msgspec
+from msgspec import Struct
+
+from acc_ray.core.values import Json, JsonObject
+
+Verdict = Literal["allow", "ask", "deny"]
+Ending = Literal["completed", "failed", "blocked", "cancelled"]
+State = Literal["accepted", "running", "waiting"] | Ending
+ENDED = get_args(Ending)
+Outcome = Literal["ok", "error", "invalid", "repeated", "planned", "denied", "rejected", "expired"]
+DecisionKind = Literal["approval", "in_doubt"]
+Answer = Literal["approved", "rejected", "expired", "cancelled", "voided", "retry", "done", "fail"]
+
+
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Ruling(Value, frozen=True):
+    """What the gate said. With the task's earlier events, the time and control version fix its whole input."""
+
+    verdict: Verdict
+    rule_ids: tuple[str, ...]
+    at: float
+    control: int
+    error: str = ""
+
+
+class Usage(Value, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    steps: int = 0
+    seconds: float = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.steps + other.steps,
+            self.seconds + other.seconds,
+        )
+
+
+class Call(Value, frozen=True):
+    id: str  # ours, unique in the task
+    ref: str  # the model's own, which it expects back
+    tool: str
+    args: JsonObject  # coerced by the tool's schema
+    problem: str = ""  # why it cannot run
+
+
+class Request(Value, frozen=True):
+    """What a caller asks for. The same id always stands for the same request."""
+
+    role: str
+    input: Json
+    principal: str = ""
+    mode: str | None = None
+    untrusted: bool = False
+    require: tuple[str, ...] = ()
+    session: str | None = None
+    batch: str | None = None
+
+
+class _Event(Value, frozen=True, tag_field="kind"):
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+# Control events. Each one raises the control version.
+
+
+class CollectiveCreated(_Event, frozen=True, tag="collective.created"):
+    name: str
+    uuid: str
+    public_key: str
+
+
+class KeyRegistered(_Event, frozen=True, tag="key.registered"):
+    name: str
+    public_key: str
+
+
+class Configured(_Event, frozen=True, tag="collective.configured"):
+    policy: str  # the constitution's SHA-256
+    headless: bool = False
+
+
+class RoleSigned(_Event, frozen=True, tag="role.signed"):
+    name: str
+    version: int
+    definition: JsonObject
+    import_roots: tuple[str, ...]
+    signature: bytes
+
+
+class AgentStarted(_Event, frozen=True, tag="agent.started"):
+    agent: str
+    incarnation: str
+
+
+class StopChanged(_Event, frozen=True, tag="stop.changed"):
+    stopped: bool
+    by: str
+    reason: str = ""
+
+
+# Task events.
+
+
+class TaskAccepted(_Event, frozen=True, tag="task.accepted"):
+    request: Request
+    owner: str | None = None  # None: queued for any of the role's agents
+    taint: tuple[str, ...] = ()
+    stream: bool = False
+    headless: bool = False
+    position: int = 0  # in its batch
+    sees_until: int = 0  # the last event of its session that it takes into account
+
+
+class TaskClaimed(_Event, frozen=True, tag="task.claimed"):
+    owner: str
+    previous: str | None = None
+
+
+class ModelStreamed(_Event, frozen=True, tag="model.streamed"):
+    offset: int  # 0 starts the reply afresh
+    text: str
+
+
+class ModelReplied(_Event, frozen=True, tag="model.replied"):
+    text: str
+    calls: tuple[Call, ...]
+    usage: Usage
+    ruling: Ruling
+    truncated: bool = False
+
+
+class ModelInterrupted(_Event, frozen=True, tag="model.interrupted"):
+    seconds: float
+    ruling: Ruling
+
+
+class ContextShrunk(_Event, frozen=True, tag="context.shrunk"):
+    max_chars: int
+
+
+class ToolIntended(_Event, frozen=True, tag="tool.intended"):
+    call: str
+    repeatable: bool
+    ruling: Ruling
+    taint: str | None = None  # the source label that the tool's output will carry
+
+
+class ToolFinished(_Event, frozen=True, tag="tool.finished"):
+    call: str
+    outcome: Outcome
+    text: str  # what the model is told
+    artifact: str | None = None  # the whole of an oversized result
+    seconds: float = 0
+    ruling: Ruling | None = None
+
+
+class OutputRejected(_Event, frozen=True, tag="output.rejected"):
+    reason: str
+    feedback: str
+
+
+class DecisionRequested(_Event, frozen=True, tag="decision.requested"):
+    id: str
+    type: DecisionKind
+    subject: str  # a call's id, or the input, or one reply
+    tool: str  # or "input", "output"
+    args: JsonObject
+    pin: str  # the tool's digest
+    summary: str
+    ruling: Ruling | None = None
+    expires_at: float | None = None
+    owner_dead: bool | None = None
+
+
+class DecisionAnswered(_Event, frozen=True, tag="decision.answered"):
+    id: str
+    answer: Answer
+    by: str
+    reason: str = ""
+    signature: bytes = b""  # the operator's, on every answer that a person gave
+
+
+class TaskParked(_Event, frozen=True, tag="task.parked"):
+    reason: str
+    detail: str = ""
+    until: float | None = None
+    held: bool = False  # wakes at the next control event
+
+
+class CancelRequested(_Event, frozen=True, tag="task.cancel_requested"):
+    by: str
+
+
+class TaskEnded(_Event, frozen=True, tag="task.ended"):
+    state: Ending
+    reason: str
+    detail: str = ""
+    output: Json = None
+    partial: bool = False
+    ruling: Ruling | None = None
+    usage: Usage = Usage()
+
+
+class TaskRetried(_Event, frozen=True, tag="task.retried"):
+    by: str
+
+
+ControlEvent = CollectiveCreated | KeyRegistered | Configured | RoleSigned | AgentStarted | StopChanged
+TaskEvent = (
+    TaskAccepted
+    | TaskClaimed
+    | ModelStreamed
+    | ModelReplied
+    | ModelInterrupted
+    | ContextShrunk
+    | ToolIntended
+    | ToolFinished
+    | OutputRejected
+    | DecisionRequested
+    | DecisionAnswered
+    | TaskParked
+    | CancelRequested
+    | TaskEnded
+    | TaskRetried
+)
+Event = ControlEvent | TaskEvent
+
+encode_event = msgspec.json.Encoder().encode
+decode_event = msgspec.json.Decoder(Event).decode
+
+
+class Record(Value, frozen=True):
+    """An event in its place in the journal. `seq` is the cursor."""
+
+    seq: int
+    at: float
+    task_id: str | None
+    writer: str
+    body: Event
+
+    @property
+    def kind(self) -> str:
+        return self.body.kind

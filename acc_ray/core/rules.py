@@ -1,0 +1,64 @@
+"""Category C rules: data that can only narrow what the constitution allows."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from acc_ray.core.errors import suggest
+from acc_ray.core.spec import Spec
+from acc_ray.core.values import JsonObject
+
+_NUMBER, _SCALAR = (int, float), (int, float, str, bool, type(None))
+OPERAND_TYPES: dict[str, tuple[type, ...]] = {
+    "eq": _SCALAR,
+    "ne": _SCALAR,
+    "gt": _NUMBER,
+    "gte": _NUMBER,
+    "lt": _NUMBER,
+    "lte": _NUMBER,
+    "in": (list, tuple),
+    "not_in": (list, tuple),
+    "contains": (str,),
+    "prefix": (str,),
+    "matches": (str,),
+}
+
+
+class Rule(Spec):
+    """Ask a person about, or deny, the actions on which every condition of `when` holds."""
+
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")]
+    on: Literal["tool", "input", "output"] = "tool"
+    tool: str | None = None  # None: every tool that has the fields in `when`
+    when: dict[str, JsonObject] = Field(default_factory=dict)
+    then: Literal["ask", "deny"]
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _bare_values_mean_equal(cls, when: Any) -> Any:
+        if not isinstance(when, dict):
+            return when
+        return {field: tests if isinstance(tests, dict) else {"eq": tests} for field, tests in when.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if re.match(r"[AB]-", self.id):
+            raise ValueError(f"rule ids that start with {self.id[:2]!r} belong to the constitution. Rename it.")
+        if self.tool and self.on != "tool":
+            raise ValueError(f"rule {self.id!r} is on the {self.on}, so it cannot name a tool.")
+        for field, tests in self.when.items():
+            if not tests:
+                raise ValueError(f"rule {self.id!r} has no test for {field!r}. Write, say, {{'eq': 1}}.")
+            for operator, operand in tests.items():
+                if operator not in OPERAND_TYPES:
+                    raise ValueError(f"unknown test {operator!r}. {suggest(operator, OPERAND_TYPES)}")
+                if type(operand) not in OPERAND_TYPES[operator]:
+                    wanted = " or ".join(kind.__name__ for kind in OPERAND_TYPES[operator])
+                    raise ValueError(f"{operator!r} in rule {self.id!r} takes {wanted}, not {operand!r}.")
+        return self
+
+    @property
+    def fields(self) -> set[str]:
+        """The top-level fields that the conditions read."""
+        return {path.split(".")[0] for path in self.when}

@@ -1,0 +1,47 @@
+"""The base of everything that users declare, in Python or in YAML."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from acc_ray.core.errors import BadInput, suggest
+
+
+class Spec(BaseModel):
+    """Frozen and validated. The first field may be given by position."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    # Keys of ACC's files that are accepted here and have no effect.
+    unused_keys: ClassVar[frozenset[str]] = frozenset()
+
+    def __init__(self, first: Any = None, /, **fields: Any) -> None:
+        if first is not None:
+            fields[next(iter(type(self).model_fields))] = first
+        try:
+            super().__init__(**fields)
+        except ValidationError as error:
+            raise BadInput(explain(error)) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        known = cls.model_fields.keys() | cls.unused_keys
+        for key in fields:
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), known)}")
+        return {key: value for key, value in fields.items() if key not in cls.unused_keys}
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings on one line, without its links and type names."""
+    findings = []
+    for finding in error.errors()[:5]:
+        message = finding["msg"].removeprefix("Value error, ")
+        if finding["type"] not in ("value_error", "missing"):
+            message += f", not {finding['input']!r:.60}"
+        place = ".".join(map(str, finding["loc"]))
+        findings.append(f"{place}: {message}" if place else message)
+    return "; ".join(findings)

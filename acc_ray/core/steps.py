@@ -1,0 +1,185 @@
+"""The step logic: a pure function from a task's state to what happens next."""
+
+from acc_ray.core import events as ev
+from acc_ray.core.events import Value
+from acc_ray.core.roles import PinnedRole
+from acc_ray.core.task import CallState, TaskState
+
+MAX_WRITE_ATTEMPTS = 3  # of an idempotent call by one live agent, before a person is asked
+
+Write = tuple[ev.TaskEvent, ...]
+
+
+class CallModel(Value, frozen=True):
+    pass
+
+
+class RunCalls(Value, frozen=True):
+    calls: tuple[ev.Call, ...]
+
+
+class RaiseDoubt(Value, frozen=True):
+    call: CallState
+
+
+class Deliver(Value, frozen=True):
+    text: str
+
+
+Step = CallModel | RunCalls | RaiseDoubt | Deliver | Write
+
+
+def next_step(task: TaskState, role: PinnedRole, now: float) -> Step:
+    if lapsed := _lapsed(task, now):
+        return lapsed
+    turn = task.turns[-1] if task.turns else None
+    open_calls = [state for state in turn.calls if state.open] if turn else []
+    # Doubt comes before a cancel: someone has to learn whether the effect happened.
+    for state in open_calls:
+        if state.status == "intended" and (step := _doubt(task, role, state)):
+            return step
+    if task.cancelled_by:
+        return _wait(task) or end(task, role, "cancelled", "cancelled", f"Cancelled by {task.cancelled_by}.")
+    if open_calls:
+        return _advance_calls(task, role, open_calls)
+    if task.questions and (step := _wait(task) or _refusal(task, role)):
+        return step
+    if turn and not turn.calls and not turn.rejected:
+        return _check_answer(task, role)
+    return _out_of_repairs(task, role) or CallModel()
+
+
+def end(
+    task: TaskState, role: PinnedRole, state: ev.Ending, reason: str, detail: str, ruling: ev.Ruling | None = None
+) -> Write:
+    """An ending short of an answer. It keeps the text so far, unless a rule or a schema might have withheld it."""
+    text = task.streamed or next((turn.text for turn in reversed(task.turns) if turn.text), "")
+    partial = text if text and may_show_early(role) else None
+    closed = (ev.DecisionAnswered(asked.id, "cancelled", "task-ended") for asked in task.pending)
+    return (*closed, ev.TaskEnded(state, reason, detail, partial, partial is not None, ruling, task.usage))
+
+
+def may_show_early(role: PinnedRole) -> bool:
+    return role.output is None and "output" not in role.ruled
+
+
+def doubt_subject(state: CallState) -> str:
+    return f"{state.call.id}#{state.attempts}"
+
+
+def output_subject(task: TaskState) -> str:
+    return f"output#{len(task.turns)}"
+
+
+def missing_tools(task: TaskState, role: PinnedRole) -> list[str]:
+    required = (*role.require, *task.request.require)
+    return [name for name in required if not any(s.call.tool == name and s.status == "ok" for s in task.calls())]
+
+
+def _lapsed(task: TaskState, now: float) -> Write:
+    if not task.questions:
+        return ()
+    approvals = [asked for asked in task.pending if asked.type == "approval"]
+    if task.cancelled_by:
+        return tuple(ev.DecisionAnswered(asked.id, "cancelled", task.cancelled_by) for asked in approvals)
+    expired = (asked for asked in approvals if asked.expires_at is not None and asked.expires_at <= now)
+    return tuple(ev.DecisionAnswered(asked.id, "expired", "clock") for asked in expired)
+
+
+def _wait(task: TaskState) -> Write:
+    if not (pending := task.pending):
+        return ()
+    until = min((asked.expires_at for asked in pending if asked.expires_at is not None), default=None)
+    return (ev.TaskParked(pending[0].type, " ".join(asked.summary for asked in pending), until),)
+
+
+def _doubt(task: TaskState, role: PinnedRole, state: CallState) -> Step | None:
+    """What an intent with no outcome calls for. None: nothing more than any other open call."""
+    question = task.questions.get(doubt_subject(state))
+    if question is None:
+        keeps_timing_out = state.runner == task.owner and state.attempts >= MAX_WRITE_ATTEMPTS
+        return None if state.repeatable and not keeps_timing_out else RaiseDoubt(state)
+    match question.answered:
+        case ev.DecisionAnswered(answer="done", reason=note):
+            text = f"A person confirmed that this call took effect. Its own result was lost. {note}"
+            return (ev.ToolFinished(state.call.id, "ok", text.strip()),)
+        case ev.DecisionAnswered(answer="fail", by=by) if not task.cancelled_by:
+            return end(task, role, "failed", "in_doubt", f"{by} failed the task over its call of {state.call.tool}.")
+    return None
+
+
+def _advance_calls(task: TaskState, role: PinnedRole, open_calls: list[CallState]) -> Step:
+    settled, runnable = [], []
+    for state in open_calls:
+        call = state.call
+        questions = [task.questions[s] for s in (call.id, doubt_subject(state)) if s in task.questions]
+        answers = [question.answered for question in questions if question.answered]
+        repeats = _repeats(task, role, state)
+        if len(answers) < len(questions):
+            continue
+        if call.problem:
+            settled.append(ev.ToolFinished(call.id, "invalid", f"Not run: {call.problem}"))
+        elif refusal := next((answer for answer in answers if answer.answer in ("rejected", "expired")), None):
+            outcome: ev.Outcome = "rejected" if refusal.answer == "rejected" else "expired"
+            settled.append(ev.ToolFinished(call.id, outcome, f"Not run: {_why_not(refusal)}"))
+        elif repeats and repeats[-1].status == "repeated":
+            return end(task, role, "failed", "loop", f"The model kept calling {call.tool} with the same arguments.")
+        elif repeats:
+            text = "Not run: you have repeated this call with the same result. Try something else, or answer."
+            settled.append(ev.ToolFinished(call.id, "repeated", text))
+        else:
+            runnable.append(call)
+    if settled:
+        return tuple(settled)
+    return RunCalls(tuple(runnable)) if runnable else _wait(task)
+
+
+def _repeats(task: TaskState, role: PinnedRole, state: CallState) -> list[CallState]:
+    """The earlier calls that make this one a repeat: same tool, same arguments, and no change in the result."""
+    limit, call = role.setpoints.max_repeats, state.call
+    if task.spent.steps <= 1 or state.attempts or ((tool := role.tool_named.get(call.tool)) and tool.polling):
+        return []
+    earlier = (other for turn in task.attempt[:-1] for other in turn.calls)
+    same = [other for other in earlier if other.call.tool == call.tool and other.call.args == call.args]
+    results = [(other.text, other.artifact) for other in same if other.status != "repeated"][-limit:]
+    return same if len(results) == limit and len(set(results)) == 1 else []
+
+
+def _why_not(answer: ev.DecisionAnswered) -> str:
+    if answer.answer == "expired":
+        return "the approval request expired with no answer. Nobody refused it."
+    return f"rejected by {answer.by}. {answer.reason}".strip()
+
+
+def _refusal(task: TaskState, role: PinnedRole) -> Write:
+    """The ending of a task whose input or answer a person did not let through."""
+    for subject in ("input", output_subject(task)):
+        question = task.questions.get(subject)
+        if question and question.answered and question.answered.answer in ("rejected", "expired"):
+            detail = f"The {question.asked.tool} was withheld: {_why_not(question.answered)}"
+            return end(task, role, "blocked", question.answered.answer, detail, question.asked.ruling)
+    return ()
+
+
+def _check_answer(task: TaskState, role: PinnedRole) -> Step:
+    turn = task.turns[-1]
+    if turn.truncated:
+        return (ev.OutputRejected("truncated", "Your reply was cut off at the token limit. Answer more briefly."),)
+    if missing := missing_tools(task, role):
+        return (ev.OutputRejected("required_tool", f"Call {', '.join(missing)} before you answer: it has not run."),)
+    if not turn.text.strip():
+        return (ev.OutputRejected("invalid_output", "Your reply was empty. Give your answer."),)
+    return Deliver(turn.text)
+
+
+def _out_of_repairs(task: TaskState, role: PinnedRole) -> Write:
+    allowed = role.setpoints.max_repairs
+    if task.spent.steps <= allowed:
+        return ()
+    turns = task.attempt
+    if (last := turns[-1].rejected) and sum(turn.rejected is not None for turn in turns) > allowed:
+        return end(task, role, "failed", last.reason, f"Gave up after {allowed} repairs. Last: {last.feedback}")
+    if all(turn.calls and all(state.status == "invalid" for state in turn.calls) for turn in turns[-allowed - 1 :]):
+        detail = f"Gave up after {allowed} repairs. Last: {turns[-1].calls[0].call.problem}"
+        return end(task, role, "failed", "invalid_tool_call", detail)
+    return ()

@@ -1,0 +1,152 @@
+"""A task's state: one pure fold over its events serves the agent, recovery and every view."""
+
+from collections.abc import Iterable, Iterator
+from typing import Literal, assert_never
+
+from msgspec.structs import replace
+
+from acc_ray.core import events as ev
+from acc_ray.core.events import Value
+
+
+class CallState(Value, frozen=True):
+    call: ev.Call
+    status: Literal["new", "intended"] | ev.Outcome = "new"
+    attempts: int = 0
+    repeatable: bool = False
+    runner: str | None = None  # the incarnation that made the last attempt
+    text: str = ""
+    artifact: str | None = None
+
+    @property
+    def open(self) -> bool:
+        return self.status in ("new", "intended")
+
+
+class Turn(Value, frozen=True):
+    """One reply of the model, and what came of it."""
+
+    text: str
+    calls: tuple[CallState, ...]
+    truncated: bool = False
+    rejected: ev.OutputRejected | None = None
+
+
+class Question(Value, frozen=True):
+    asked: ev.DecisionRequested
+    answered: ev.DecisionAnswered | None = None
+
+
+class TaskState(Value, frozen=True):
+    id: str
+    accepted: ev.TaskAccepted
+    owner: str | None = None
+    turns: tuple[Turn, ...] = ()
+    questions: dict[str, Question] = {}  # the newest, by subject  # noqa: RUF012
+    taint: tuple[str, ...] = ()
+    usage: ev.Usage = ev.Usage()
+    spent: ev.Usage = ev.Usage()  # of the budget, which a retry renews
+    streamed: str = ""
+    max_chars: int | None = None
+    just_shrunk: bool = False
+    cancelled_by: str | None = None
+    parked: ev.TaskParked | None = None
+    ended: ev.TaskEnded | None = None
+
+    @property
+    def request(self) -> ev.Request:
+        return self.accepted.request
+
+    @property
+    def state(self) -> ev.State:
+        if self.ended:
+            return self.ended.state
+        return "waiting" if self.parked else "running" if self.owner else "accepted"
+
+    @property
+    def attempt(self) -> tuple[Turn, ...]:
+        """The turns since the task was accepted or last retried."""
+        return self.turns[len(self.turns) - self.spent.steps :]
+
+    @property
+    def pending(self) -> list[ev.DecisionRequested]:
+        return [question.asked for question in self.questions.values() if question.answered is None]
+
+    def calls(self) -> Iterator[CallState]:
+        return (call for turn in self.turns for call in turn.calls)
+
+
+def begin(task_id: str, accepted: ev.TaskAccepted) -> TaskState:
+    return TaskState(task_id, accepted, accepted.owner, taint=accepted.taint)
+
+
+def replay(task_id: str, events: Iterable[ev.Event]) -> TaskState:
+    accepted, *rest = events
+    assert isinstance(accepted, ev.TaskAccepted)
+    task = begin(task_id, accepted)
+    for event in rest:
+        assert isinstance(event, ev.TaskEvent)
+        task = apply(task, event)
+    return task
+
+
+def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
+    match event:
+        case ev.ModelReplied():
+            turn = Turn(event.text, tuple(map(CallState, event.calls)), event.truncated)
+            return replace(_spend(task, event.usage), turns=(*task.turns, turn), streamed="", just_shrunk=False)
+        case ev.ToolIntended():
+            return _intend(task, event)
+        case ev.ToolFinished():
+            # Calls of one turn run side by side, but each is charged in full.
+            task = _spend(task, ev.Usage(seconds=event.seconds))
+            call = _find(task, event.call)
+            return _put(task, replace(call, status=event.outcome, text=event.text, artifact=event.artifact))
+        case ev.TaskEnded():
+            return replace(task, ended=event, owner=None, parked=None)
+        case ev.ModelStreamed():
+            return replace(task, streamed=task.streamed[: event.offset] + event.text)
+        case ev.ModelInterrupted():
+            return _spend(task, ev.Usage(seconds=event.seconds))
+        case ev.TaskClaimed():
+            return replace(task, owner=event.owner, parked=None)
+        case ev.TaskParked():
+            return replace(task, owner=None, parked=event)
+        case ev.ContextShrunk():
+            return replace(task, max_chars=event.max_chars, just_shrunk=True)
+        case ev.OutputRejected():
+            return replace(task, turns=(*task.turns[:-1], replace(task.turns[-1], rejected=event)))
+        case ev.DecisionRequested():
+            return replace(task, questions=task.questions | {event.subject: Question(event)})
+        case ev.DecisionAnswered():
+            answered = {s: Question(q.asked, event) for s, q in task.questions.items() if q.asked.id == event.id}
+            return replace(task, questions=task.questions | answered)
+        case ev.CancelRequested():
+            return replace(task, cancelled_by=event.by)
+        case ev.TaskRetried():
+            return replace(task, ended=None, spent=ev.Usage(), questions={}, just_shrunk=False, cancelled_by=None)
+        case ev.TaskAccepted():
+            raise AssertionError("a task is accepted once")
+        case _:
+            assert_never(event)
+
+
+def _spend(task: TaskState, usage: ev.Usage) -> TaskState:
+    return replace(task, usage=task.usage + usage, spent=task.spent + usage)
+
+
+def _intend(task: TaskState, event: ev.ToolIntended) -> TaskState:
+    if event.taint and event.taint not in task.taint:
+        task = replace(task, taint=(*task.taint, event.taint))
+    call = _find(task, event.call)
+    return _put(task, CallState(call.call, "intended", call.attempts + 1, event.repeatable, task.owner))
+
+
+def _find(task: TaskState, call_id: str) -> CallState:
+    return next(state for state in task.turns[-1].calls if state.call.id == call_id)
+
+
+def _put(task: TaskState, new: CallState) -> TaskState:
+    turn = task.turns[-1]
+    calls = tuple(new if old.call.id == new.call.id else old for old in turn.calls)
+    return replace(task, turns=(*task.turns[:-1], replace(turn, calls=calls)))

@@ -1,0 +1,62 @@
+"""JSON values: their limits, their text and their digests."""
+
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from acc_ray.core.errors import BadInput
+
+Json = Any
+JsonObject = dict[str, Any]
+
+MAX_DEPTH = 64
+MAX_INPUT_BYTES = 4 * 2**20
+MAX_NAME_CHARS = 256
+
+
+def digest_of(value: Json) -> str:
+    return sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def as_text(value: Json) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+
+
+def parse_json(text: str | bytes) -> Json:
+    """Raises ValueError for text that is not JSON, or that nests past the limit."""
+    try:
+        value = msgspec.json.decode(text)
+    except RecursionError:
+        raise ValueError(f"JSON nests deeper than {MAX_DEPTH} levels") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+        if not level:
+            return value
+    raise ValueError(f"JSON nests deeper than {MAX_DEPTH} levels")
+
+
+def checked_input(value: object) -> Json:
+    """A task's input, exactly as the journal will give it back."""
+    try:
+        encoded = msgspec.json.encode(value)
+        if len(encoded) > MAX_INPUT_BYTES:
+            raise ValueError(f"it has {len(encoded):,} bytes, and the limit is {MAX_INPUT_BYTES:,}")
+        plain = value if type(value) is str else parse_json(encoded)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadInput(f"The input cannot be used: {error}. Pass text or a JSON value within the limits.") from None
+    if plain is None or (isinstance(plain, str) and not plain.strip()):
+        raise BadInput("The input is empty. Pass text or a JSON value.")
+    return plain
+
+
+def checked_name(what: str, name: object) -> str:
+    if isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable():
+        return name
+    raise BadInput(f"The {what} must be 1 to {MAX_NAME_CHARS} printable characters, not {name!r:.80}.")

@@ -1,0 +1,1 @@
+"""The gate, and the WASM host that runs the constitution."""

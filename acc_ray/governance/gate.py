@@ -1,0 +1,152 @@
+"""The gate: (action, task) -> allow, ask or deny, with the rules that said so."""
+
+from urllib.parse import urlsplit
+
+import msgspec
+
+from acc_ray.core import events as ev
+from acc_ray.core.control import Control
+from acc_ray.core.decisions import Action
+from acc_ray.core.errors import BadInput
+from acc_ray.core.roles import READ_RESULT, PinnedRole, ToolSpec
+from acc_ray.core.task import TaskState
+from acc_ray.core.values import JsonObject
+from acc_ray.governance.wasm import Instance, Policy
+
+STOP, PLAN, ERROR = "A-stop", "A-plan", "A-error"
+
+_MEANINGS = {
+    "A-input": "the gate's input was malformed",
+    ERROR: "the gate failed, which is a denial",
+    STOP: "STOP ALL is in force",
+    "A-grant": "the role has no such tool",
+    PLAN: "PLAN mode describes actions and runs none",
+    "A-mode": "the mode asks before this kind of effect",
+    "A-risk": "the tool's risk is high",
+    "A-taint": "the task has read untrusted text",
+    "A-destination": "the task has read untrusted text, and the role does not list this destination",
+    "B-steps": "the budget of steps is spent",
+    "B-tokens": "the budget of tokens is spent",
+    "B-seconds": "the budget of time is spent",
+}
+
+
+class GateInput(msgspec.Struct, frozen=True, gc=False):
+    kind: str
+    tool: str
+    args: JsonObject
+    destination: str
+    mode: str
+    tainted: bool
+    approved: bool
+    steps: int
+    tokens: int
+    millis: int
+    now: int
+
+
+class _Decision(msgspec.Struct, gc=False):
+    verdict: ev.Verdict
+    rules: tuple[str, ...]
+
+
+class _Found(msgspec.Struct, gc=False):
+    result: _Decision
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(tuple[_Found]).decode  # exactly one well-typed result, or an error
+
+
+class Gate:
+    """For one role at one control version."""
+
+    def __init__(self, policy: Policy, role: PinnedRole, control: Control) -> None:
+        self._policy, self._role, self._version = policy, role, control.version
+        self._data = gate_data(role, stopped=control.stop is not None)
+        self._instance: Instance | None = None
+
+    def decide(self, action: Action, task: TaskState, approved: bool, now: float) -> ev.Ruling:
+        try:
+            self._instance = self._instance or Instance(self._policy, self._data)
+            encoded = _encode(gate_input(self._role, action, task, approved, now))
+            decision = _decode(self._instance.evaluate("acc/decision", encoded))[0].result
+        except Exception as error:  # noqa: BLE001 - any error is a denial, and the ruling is journaled
+            self._instance = None
+            return ev.Ruling("deny", (ERROR,), now, self._version, f"{type(error).__name__}: {error}")
+        return ev.Ruling(decision.verdict, decision.rules, now, self._version)
+
+
+def gate_input(role: PinnedRole, action: Action, task: TaskState, approved: bool, now: float) -> GateInput:
+    tool = role.tool_named.get(action.tool) if action.kind == "tool" else None
+    spent = task.spent
+    return GateInput(
+        action.kind,
+        action.tool,
+        action.args if action.kind in role.ruled else {},  # only rules read them, and they may be large
+        _destination(tool, action.args) if tool and tool.destination else "",
+        task.request.mode or role.mode,
+        bool(task.taint),
+        approved,
+        spent.steps,
+        spent.input_tokens + spent.output_tokens,
+        int(spent.seconds * 1000),
+        int(now * 1000),
+    )
+
+
+def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
+    rules: dict[str, dict[str, list[JsonObject]]] = {"tool": {}, "input": {}, "output": {}}
+    for rule in role.rules:
+        tests = [
+            {"path": path.split("."), "op": operator, "operand": operand}
+            for path, conditions in rule.when.items()
+            for operator, operand in conditions.items()
+        ]
+        for subject in role.subjects_of(rule):
+            rules[rule.on].setdefault(subject, []).append({"id": rule.id, "then": rule.then, "tests": tests})
+    tools = {t.name: {"effect": t.effect, "risk": t.risk, "network": t.destination is not None} for t in role.tools}
+    budget = role.budget
+    return {
+        "stopped": stopped,
+        "role": {
+            "mode": role.mode,
+            "tools": tools | {READ_RESULT: {"effect": "read", "risk": "low", "network": False}},
+            "budget": {"steps": budget.steps, "tokens": budget.tokens, "millis": int(budget.seconds * 1000)},
+            "destinations": [host.lower() for host in role.destinations],
+            "rules": rules,
+        },
+    }
+
+
+def check_patterns(policy: Policy, role: PinnedRole) -> None:
+    for rule in role.rules:
+        for pattern in (tests["matches"] for tests in rule.when.values() if "matches" in tests):
+            found = Instance(policy, {}).evaluate("acc/valid_pattern", _encode(pattern))
+            if msgspec.json.decode(found) != [{"result": True}]:
+                raise BadInput(
+                    f"Rule {rule.id!r} of role {role.name!r}: {pattern!r} is not an RE2 pattern. "
+                    "RE2 has no look-around and no back-references."
+                )
+
+
+def reasons(ruling: ev.Ruling) -> str:
+    """Each rule by its id, with the meaning of the constitution's own."""
+    named = ", ".join(f"rule {id} ({_MEANINGS[id]})" if id in _MEANINGS else f"rule {id}" for id in ruling.rule_ids)
+    return f"{named}: {ruling.error}" if ruling.error else named
+
+
+def _destination(tool: ToolSpec, args: JsonObject) -> str:
+    """The host that a call reaches, or "" (which no role lists) if two parsers might read it differently."""
+    named = tool.destination or ""
+    place = args.get(named) if named in tool.parameters.get("properties", ()) else named
+    if not isinstance(place, str) or not place.isprintable():
+        return ""
+    try:
+        url = urlsplit(place if "://" in place else f"//{place}")
+    except ValueError:
+        return ""
+    is_address = "://" not in place and "@" in place
+    where = place if is_address else url.netloc
+    unclear = where.count("@") > 1 or any(mark in where for mark in ("\\ ,;/?#" if is_address else "\\ ,;"))
+    return "" if unclear else url.hostname or ""

@@ -1,0 +1,1 @@
+"""One signed hash chain of events, with the state tables and artifacts that go with it."""

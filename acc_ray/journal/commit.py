@@ -1,0 +1,105 @@
+"""A commit: many writes, one transaction, one signature."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import astuple
+
+from acc_ray.core import events as ev
+from acc_ray.core.errors import Fenced, Refused
+from acc_ray.core.keys import Key
+from acc_ray.journal import chain
+from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
+from acc_ray.journal.sqlite import Connection
+from acc_ray.journal.tables import Tables
+
+_TASK_PROGRESS = ("state", "reason", "owner", "due", "held", "recoveries", "cancel", "ended_at")
+_SET_HEAD = "UPDATE head SET " + ", ".join(f"{column} = ?" for column in Head.__struct_fields__)
+
+
+@dataclass(slots=True)
+class Write:
+    """Events of one task, or control events, that commit together or not at all."""
+
+    task_id: str | None
+    events: Sequence[ev.Event]
+    owner: str | None = None  # refuse unless this incarnation still owns the task
+    control: int | None = None  # refuse if the control version has moved, or the task was cancelled
+    artifacts: Sequence[bytes] = ()
+    bodies: list[tuple[bytes, bytes, bytes]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Done here, so that none of it happens under the lock.
+        self.bodies = []
+        for event in self.events:
+            salt, body = os.urandom(chain.SALT_BYTES), ev.encode_event(event)
+            self.bodies.append((chain.body_digest(salt, body), salt, body))
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    control: int
+    refusals: list[Refused | None]  # one for each write
+
+
+def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Receipt:
+    tables = _load(db, writes)
+    tasks_before, decisions_before = dict(tables.tasks), dict(tables.decisions)
+    seq, link = tables.head.seq, tables.head.hash
+    rows: list[list[object]] = []
+    refusals: list[Refused | None] = []
+    for write in writes:
+        refusals.append(refusal := _admit(tables, write, seq, now))
+        if refusal:
+            continue
+        for event, (digest, salt, body) in zip(write.events, write.bodies, strict=True):
+            seq += 1
+            kind = event.kind
+            link = chain.link(link, seq, now, kind, write.task_id, key.name, digest)
+            rows.append([seq, now, kind, write.task_id, key.name, digest, link, None, salt, body])
+        for content in write.artifacts:
+            row = [chain.artifact_digest(content), content]
+            db.query("INSERT INTO artifacts VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row)
+    if rows:
+        rows[-1][7] = key.sign(chain.commit_message(link))
+        tables.head.seq, tables.head.hash = seq, link
+        db.write_many(f"INSERT INTO events VALUES ({marks(10)})", rows)
+        db.query(_SET_HEAD, astuple(tables.head))
+        if tasks := [astuple(row) for id, row in tables.tasks.items() if row is not tasks_before.get(id)]:
+            db.write_many(upsert("tasks", TaskRow, _TASK_PROGRESS), tasks)
+        if decisions := [astuple(row) for id, row in tables.decisions.items() if row is not decisions_before.get(id)]:
+            db.write_many(upsert("decisions", DecisionRow), decisions)
+        if tables.control:
+            db.write_many(upsert("control", ControlRow), map(astuple, tables.control.values()))
+    return Receipt(tables.head.control, refusals)
+
+
+def _load(db: Connection, writes: Sequence[Write]) -> Tables:
+    tables = Tables(Head(*db.query("SELECT * FROM head")[0]))
+    for ids in chunks([write.task_id for write in writes if write.task_id]):
+        for row in db.query(f"SELECT * FROM tasks WHERE id IN ({marks(len(ids))})", ids):
+            tables.tasks[row[0]] = TaskRow(*row)
+    for ids in chunks([event.id for write in writes for event in write.events if type(event) is ev.DecisionAnswered]):
+        for row in db.query(f"SELECT * FROM decisions WHERE id IN ({marks(len(ids))})", ids):
+            tables.decisions[row[0]] = DecisionRow(*row)
+    return tables
+
+
+def _admit(tables: Tables, write: Write, seq: int, now: float) -> Refused | None:
+    """Apply a write to the tables, or leave them as they were and say why not."""
+    task = tables.tasks.get(write.task_id or "")
+    if write.owner is not None and (task is None or task.owner != write.owner):
+        return Fenced(f"Task {write.task_id!r} now belongs to another agent.")
+    if write.control is not None and (write.control != tables.head.control or (task and task.cancel)):
+        return Refused("The gate's input changed before the write.")
+    trial = Tables(tables.head, {task.id: task} if task else {}, dict(tables.decisions))
+    try:
+        for number, event in enumerate(write.events, seq + 1):
+            trial.apply(number, now, write.task_id, event)
+    except Refused as refusal:
+        return refusal
+    tables.head, tables.decisions = trial.head, trial.decisions
+    tables.tasks.update(trial.tasks)
+    tables.control.update(trial.control)
+    return None

@@ -1,0 +1,49 @@
+"""Seals: the signed head of the chain, kept outside it. A chain alone cannot show that its tail was cut."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from acc_ray.core.errors import BadInput
+from acc_ray.core.keys import Key, is_signed
+from acc_ray.core.values import digest_of
+from acc_ray.journal.home import write_private
+from acc_ray.journal.journal import Journal
+
+
+class Seal(msgspec.Struct, frozen=True):
+    collective: str  # its UUID
+    seq: int
+    hash: str
+    public_key: str
+    signature: bytes = b""
+
+    @classmethod
+    def of_head(cls, journal: Journal, key: Key) -> "Seal":
+        head = journal.head()
+        seal = cls(journal.control().uuid, head.seq, head.hash.hex(), key.public)
+        return replace(seal, signature=key.sign(seal._message()))
+
+    @classmethod
+    def read(cls, path: Path) -> "Seal":
+        try:
+            return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=cls)
+        except (OSError, ValueError) as error:
+            raise BadInput(f"{path} is not a seal ({error}). Make one with `acc verify --export-seal FILE`.") from None
+
+    def write(self, path: Path) -> None:
+        write_private(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+    def problem(self, journal: Journal, collective: str, public_key: str) -> str | None:
+        """How the journal contradicts this seal, if it does."""
+        if (self.collective, self.public_key) != (collective, public_key):
+            return "the seal belongs to another collective or key"
+        if not is_signed(public_key, self._message(), self.signature):
+            return "the seal's signature is wrong"
+        if (found := journal.hash_at(self.seq)) is None:
+            return f"the tail was cut: a seal covers events up to {self.seq}"
+        return None if found.hex() == self.hash else "history was rewritten at or before this sealed event"
+
+    def _message(self) -> bytes:
+        return digest_of(["seal", self.collective, self.seq, self.hash]).encode()

@@ -1,0 +1,168 @@
+"""Offline verification: the chain, the signatures, the artifacts, the seals and the state tables."""
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from acc_ray.core import events as ev
+from acc_ray.core.control import Control
+from acc_ray.core.decisions import asked_digest, is_authentic
+from acc_ray.core.display import Displayed, Table
+from acc_ray.core.errors import AccError, BadInput
+from acc_ray.core.keys import ARBITER, OPERATOR, is_signed
+from acc_ray.journal import chain
+from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow
+from acc_ray.journal.seals import Seal
+from acc_ray.journal.sqlite import Row
+from acc_ray.journal.tables import Tables
+
+_ONLY_WRITER = {ev.KeyRegistered: ARBITER, ev.RoleSigned: ARBITER, ev.Configured: ARBITER, ev.StopChanged: OPERATOR}
+
+
+@dataclass(frozen=True)
+class Verification(Displayed):
+    ok: bool
+    events: int  # found sound
+    sealed: int = 0  # the newest event that a seal vouches for
+    first_bad: int | None = None
+    problem: str = ""
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if not self.ok:
+            return f"The journal does not verify. Event {self.first_bad}: {self.problem}."
+        sealed = f"sealed up to {self.sealed}" if self.sealed else "no seal, so a cut tail would not show"
+        return f"The journal verifies: {self.events} events, {sealed}."
+
+    def tables(self) -> list[Table]:
+        return [Table.of("Verification", {"result": str(self)})]
+
+
+class _Bad(Exception):
+    def __init__(self, seq: int, problem: str) -> None:
+        self.seq, self.problem = seq, problem
+
+
+def verify(journal: Journal, seal_files: Sequence[Path] = ()) -> Verification:
+    """Safe beside running agents: it checks the journal as it stood at one moment."""
+    seals = [Seal.read(path) for path in seal_files]
+    audit = _Audit(journal)
+    try:
+        seals += _own_seal(journal)
+        stored = _stored_tables(journal)
+        for row in _rows(journal, stored.head.seq):
+            audit.check(row)
+        audit.finish(seals, stored)
+    except _Bad as bad:
+        return Verification(False, min(audit.seq, bad.seq - 1), 0, bad.seq, bad.problem)
+    except AccError as error:
+        return Verification(False, audit.seq, 0, audit.seq + 1, str(error).rstrip("."))
+    return Verification(True, audit.seq, max((seal.seq for seal in seals), default=0))
+
+
+def _own_seal(journal: Journal) -> list[Seal]:
+    try:
+        return [Seal.read(journal.home.seal)] if journal.home.seal.exists() else []
+    except BadInput:
+        raise _Bad(1, f"the seal {journal.home.seal} is damaged") from None
+
+
+def _stored_tables(journal: Journal) -> Tables:
+    with journal.db.snapshot() as db:
+        head = Head(*db.query("SELECT * FROM head")[0])
+        if (last := db.query("SELECT max(seq) FROM events")[0][0] or 0) > head.seq:
+            raise _Bad(head.seq + 1, f"events up to {last} lie past the head")
+        return Tables(
+            head,
+            {row[0]: TaskRow(*row) for row in db.query("SELECT * FROM tasks")},
+            {row[0]: DecisionRow(*row) for row in db.query("SELECT * FROM decisions")},
+            {row[0]: ControlRow(*row) for row in db.query("SELECT * FROM control")},
+        )
+
+
+def _rows(journal: Journal, last: int) -> Iterator[Row]:
+    after = -(2**62)
+    while page := journal.db.query(
+        f"SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {PAGE}", [after, last]
+    ):
+        yield from page
+        after = page[-1][0]
+
+
+@dataclass
+class _Audit:
+    journal: Journal
+    seq: int = 0
+    hash: bytes = Head().hash
+    signed: int = 0  # the last event under a good signature
+    writer: str = ""
+    control: Control = field(default_factory=Control)
+    tables: Tables = field(default_factory=lambda: Tables(Head()))
+    asked: dict[str, str] = field(default_factory=dict)  # digests of open decisions
+
+    def check(self, row: Row) -> None:
+        seq, at, kind, task_id, writer, digest, link, signature, salt, body = row
+        if seq != self.seq + 1:
+            raise _Bad(self.seq + 1, "it is missing")
+        try:
+            if chain.link(self.hash, seq, at, kind, task_id, writer, digest) != link:
+                raise _Bad(seq, "its header does not match the hash chain")
+            if chain.body_digest(salt, body) != digest:
+                raise _Bad(seq, "its body does not match its digest")
+            event = ev.decode_event(body)
+        except (TypeError, ValueError, struct.error):
+            raise _Bad(seq, "it is malformed") from None
+        if event.kind != kind or isinstance(event, ev.ControlEvent) != (task_id is None):
+            raise _Bad(seq, "its header and body disagree")
+        if _ONLY_WRITER.get(type(event), writer) != writer or isinstance(event, ev.CollectiveCreated) != (seq == 1):
+            raise _Bad(seq, f"{writer!r} may not write {kind} here")
+        if self.signed < self.seq and writer != self.writer:
+            raise _Bad(self.signed + 1, "its commit has no signature")
+        self.tables.apply(seq, at, task_id, event)
+        self._check_content(seq, task_id, event)
+        if signature is not None:
+            key = self.control.keys.get(writer, "")
+            if not isinstance(signature, bytes) or not is_signed(key, chain.commit_message(link), signature):
+                raise _Bad(self.signed + 1, f"its commit, which ends at {seq}, was not signed by {writer!r}")
+            self.signed = seq
+        self.seq, self.hash, self.writer = seq, link, writer
+
+    def _check_content(self, seq: int, task_id: str | None, event: ev.Event) -> None:
+        if isinstance(event, ev.ControlEvent):
+            self.control.apply(seq, event)
+        match event:
+            case ev.RoleSigned():
+                for code in self.control.role(event.name).code:
+                    if code.artifact:
+                        self.journal.artifact(code.artifact)
+            case ev.ToolFinished(artifact=str(artifact)):
+                self.journal.artifact(artifact)
+            case ev.DecisionRequested():
+                self.asked[event.id] = asked_digest(task_id or "", event)
+            case ev.DecisionAnswered():
+                digest = self.asked.pop(event.id)
+                needs_person = event.signature or event.answer in ("approved", "retry", "done", "fail")
+                if needs_person and not is_authentic(self.control, digest, event):
+                    raise _Bad(seq, "the operator did not sign this answer")
+
+    def finish(self, seals: Sequence[Seal], stored: Tables) -> None:
+        if self.signed < self.seq:
+            raise _Bad(self.signed + 1, "its commit has no signature")
+        if self.seq < max(stored.head.seq, 1):
+            raise _Bad(self.seq + 1, f"it is missing: the tail was cut, and the head names event {stored.head.seq}")
+        for seal in seals:
+            if problem := seal.problem(self.journal, self.control.uuid, self.control.keys[ARBITER]):
+                raise _Bad(min(seal.seq, self.seq + 1), problem)
+        for name in ("tasks", "decisions", "control"):
+            rebuilt, found = getattr(self.tables, name), getattr(stored, name)
+            if wrong := [id for id in rebuilt.keys() | found.keys() if rebuilt.get(id) != found.get(id)]:
+                seq, id = min((rebuilt[id].seq if id in rebuilt else self.seq, id) for id in wrong)
+                raise _Bad(seq, f"row {id!r} of the {name} table does not follow from the events")
+        if msgspec.structs.replace(self.tables.head, seq=self.seq, hash=self.hash) != stored.head:
+            raise _Bad(self.seq, "the head row does not follow from the events")

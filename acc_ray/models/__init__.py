@@ -1,0 +1,1 @@
+"""Model backends, and the wrappers that stack on any of them."""

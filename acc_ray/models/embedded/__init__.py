@@ -1,0 +1,1 @@
+"""SmolLM2 on onnxruntime: the model that works with nothing configured."""

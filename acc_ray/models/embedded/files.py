@@ -1,0 +1,86 @@
+"""Getting a model onto this machine: one download, one conversion, and no connection after that."""
+
+import fcntl
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import platformdirs
+
+from acc_ray.core.errors import BadInput, ModelError
+from acc_ray.core.roles import EMBEDDED_MODEL
+from acc_ray.core.values import digest_of
+
+SOURCE_FILES = ("config.json", "tokenizer.json", "model.safetensors")
+CONVERSION = 1  # raise it when the converted graph changes
+
+
+def prepare(name: str | None = None, into: Path | None = None) -> Path:
+    """The folder of the converted model. `name` is a repository, a folder of weights, or a converted folder."""
+    name = name or EMBEDDED_MODEL
+    local = Path(name).expanduser()
+    ready = local if (local / "graph.onnx").is_file() else _converted(name, local)
+    if into:
+        try:
+            return shutil.copytree(ready, into, dirs_exist_ok=True)
+        except OSError as error:
+            raise BadInput(f"The model cannot be copied to {into}: {error}") from None
+    return ready
+
+
+def _converted(name: str, local: Path) -> Path:
+    is_folder = local.is_dir() or name.startswith(("/", ".", "~"))
+    if is_folder and (missing := [file for file in SOURCE_FILES if not (local / file).is_file()]):
+        raise BadInput(
+            f"The model folder {local} lacks {', '.join(missing)}. Make one with `acc models pull --to DIR`."
+        )
+    identity = [str(local.resolve()), (local / SOURCE_FILES[-1]).stat().st_mtime] if is_folder else name
+    cache = Path(os.environ.get("ACC_CACHE") or platformdirs.user_cache_dir("acc-ray"), "models")
+    target = cache / f"{local.name}-{digest_of([identity, CONVERSION])[:12]}"
+    if target.is_dir():
+        return target
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with (cache / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.is_dir():
+                _convert(local if is_folder else _download(name), target)
+    except OSError as error:
+        raise ModelError(
+            f"The model cannot be stored in {cache}: {error}. Set ACC_CACHE to a folder with room."
+        ) from None
+    return target
+
+
+def _download(repository: str) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download
+
+    print(f"Fetching {repository} from huggingface.co. This happens once.", file=sys.stderr)
+    try:
+        return [Path(hf_hub_download(repository, file)) for file in SOURCE_FILES][-1].parent
+    except Exception as error:  # noqa: BLE001 - the hub's errors share no base
+        raise ModelError(
+            f"{repository} cannot be downloaded ({type(error).__name__}). Check the name and the network, or run "
+            "`acc models pull --to DIR` on a connected machine and set llm.model to that folder."
+        ) from None
+
+
+def _convert(source: Path, target: Path) -> None:
+    from acc_ray.models.embedded.convert import convert
+
+    print("Converting the model for this machine. This happens once.", file=sys.stderr)
+    partial = target.with_name(f".{target.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        convert(source, partial)
+    except (KeyError, ValueError) as error:
+        raise BadInput(
+            f"{source} is not a SmolLM2 Instruct model ({error}). Serve other models with vLLM or llama.cpp."
+        ) from None
+    for file in SOURCE_FILES[:-1]:
+        shutil.copyfile(source / file, partial / file)
+    os.sync()  # the rename must not outlast the files in a power cut
+    partial.rename(target)

@@ -1,0 +1,1 @@
+"""Agent, arbiter and observer as plain classes, and the Ray shells that run them."""

@@ -1,0 +1,229 @@
+"""The Ray shells. They decide nothing: each wraps a plain class, which it imports only in its own process."""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from acc_ray.core.errors import AccError, ModelUnavailable
+from acc_ray.core.prompts import OnText, Prompt, Reply
+from acc_ray.core.roles import Model
+from acc_ray.journal.home import open_private
+from acc_ray.journal.journal import Journal
+from acc_ray.runtime.arbiter import Arbiter, Deployment
+from acc_ray.runtime.observer import Observer, RoleMetrics
+from acc_ray.runtime.presence import Presence, Site
+from acc_ray.runtime.roster import Member, model_member
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+START_TIMEOUT = 180.0
+MAX_LOG_BYTES = 16 * 2**20
+
+
+class _Shell:
+    async def __init__(self, site: Site, namespace: str, member: Member) -> None:  # type: ignore[misc]
+        self._site = site
+        _log_to_home(site, member.name)
+        self._inner = self._open(RayHost(site, namespace), member)
+        gc.freeze()  # the imports are most of the heap, and full collections need not walk them
+
+    def _open(self, host: "RayHost", member: Member) -> Any:
+        """The plain class."""
+
+    async def site(self) -> Site:
+        return self._site
+
+    async def stop(self, drain: float) -> None:
+        await self._inner.stop(drain)
+
+
+class ArbiterActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Arbiter:
+        return Arbiter(self._site, host, _exit)
+
+    async def deploy(self, deployment: Deployment) -> None:
+        await self._inner.deploy(deployment)
+
+
+class ObserverActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Observer:
+        return Observer(self._site, _exit)
+
+    async def metrics(self) -> list[RoleMetrics]:
+        return list(self._inner.metrics())
+
+
+class AgentActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Any:
+        from acc_ray.models.backends import open_backend
+        from acc_ray.runtime.agent import Agent
+        from acc_ray.tools.code import load
+
+        loader = partial(load, Journal.open(self._site.home).artifact)
+        return Agent(self._site, member.name, loader, partial(open_backend, partial(RemoteModel, host)), _exit)
+
+    async def exchange(self, client: str, submissions: bytes) -> bytes:
+        return bytes(await self._inner.exchange(client, submissions))
+
+
+class ModelActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Any:
+        from acc_ray.models.embedded.generate import Embedded
+
+        assert member.model
+        self._presence = Presence(self._site, member.name, _exit)
+        return Embedded(member.model)
+
+    async def reply(self, prompt: Prompt, stream: bool) -> AsyncIterator[str | Reply]:
+        texts: asyncio.Queue[str | None] = asyncio.Queue()
+        call = asyncio.create_task(self._inner.reply(prompt, texts.put_nowait if stream else None))
+        call.add_done_callback(lambda _: texts.put_nowait(None))
+        try:
+            while (text := await texts.get()) is not None:
+                yield text
+            yield await call
+        finally:
+            call.cancel()
+
+    async def stop(self, drain: float) -> None:
+        await self._presence.stop()
+
+
+_SHELLS = {"arbiter": ArbiterActor, "observer": ObserverActor, "agent": AgentActor, "model": ModelActor}
+
+
+class RayHost:
+    """Named, detached actors in one namespace, on the node that has the home."""
+
+    def __init__(self, site: Site, namespace: str) -> None:
+        self._site, self._namespace = site, namespace
+        self._handles: dict[str, ActorHandle[Any]] = {}
+
+    async def ensure(self, member: Member, wait: bool = True) -> None:
+        deadline = asyncio.get_running_loop().time() + START_TIMEOUT
+        while True:
+            actor = self._create(member)
+            if not wait:
+                return
+            try:
+                async with asyncio.timeout_at(deadline):
+                    site = await actor.site.remote()
+            except TimeoutError:
+                raise AccError(f"{member.name} did not start in {START_TIMEOUT:g} s. {self._see_log(member)}") from None
+            except RayActorError as error:
+                if error.actor_init_failed or asyncio.get_running_loop().time() > deadline:
+                    cause = str(error).strip().splitlines()[-1]
+                    raise AccError(f"{member.name} could not start: {cause} {self._see_log(member)}") from None
+                await asyncio.sleep(0.2)  # it is restarting, or its name is not yet free
+                continue
+            if site.home != self._site.home:
+                raise AccError(
+                    f"This Ray cluster already runs a collective {self._namespace!r}, whose home is {site.home.path}. "
+                    "Use that home, or another name."
+                )
+            return
+
+    async def dismiss(self, name: str, drain: float) -> None:
+        self._handles.pop(name, None)
+        with suppress(ConnectionError, TimeoutError, AccError):
+            async with asyncio.timeout(drain + 15):
+                await self.call(name, "stop", drain)
+        self.kill(name)
+
+    def kill(self, name: str) -> None:
+        with suppress(ValueError):
+            ray.kill(ray.get_actor(name, self._namespace))
+        self._handles.pop(name, None)
+
+    async def call(self, name: str, method: str, *arguments: object) -> Any:
+        """Raises ConnectionError if the actor cannot be reached, and else whatever it raised."""
+        try:
+            return await getattr(self.handle(name), method).remote(*arguments)
+        except RayError as error:
+            raise self.failure(name, error) from None
+
+    def handle(self, name: str) -> "ActorHandle[Any]":
+        if name not in self._handles:
+            try:
+                self._handles[name] = ray.get_actor(name, self._namespace)
+            except ValueError:
+                raise ConnectionError(f"{name} is not running") from None
+        return self._handles[name]
+
+    def failure(self, name: str, error: RayError) -> BaseException:
+        if isinstance(error, RayTaskError) and isinstance(error.cause, AccError):
+            return error.cause
+        self._handles.pop(name, None)
+        return ConnectionError(f"{name} did not answer: {str(error).strip().splitlines()[-1]}")
+
+    def _create(self, member: Member) -> Any:
+        shell: Any = ray.remote(_SHELLS[member.kind])
+        return shell.options(
+            name=member.name,
+            namespace=self._namespace,
+            get_if_exists=True,
+            lifetime="detached",
+            max_restarts=-1,
+            max_concurrency=100_000,  # work is bounded by the agent, so that a stop always gets through
+            num_cpus=0,
+            enable_task_events=False,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(self._site.node, soft=False),
+        ).remote(self._site, self._namespace, member)
+
+    def _see_log(self, member: Member) -> str:
+        return f"See {self._site.home.log(member.name)}."
+
+
+class RemoteModel:
+    """The embedded model, in its own actor."""
+
+    def __init__(self, host: RayHost, model: Model) -> None:
+        self._host, self._name = host, model_member(model).name
+
+    async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        try:
+            items = self._host.handle(self._name).reply.remote(prompt, on_text is not None)
+            try:
+                async for ref in items:
+                    if isinstance(item := await ref, Reply):
+                        return item
+                    if on_text:
+                        on_text(item)
+            except asyncio.CancelledError:
+                ray.cancel(items)
+                raise
+            except RayError as error:
+                raise self._host.failure(self._name, error) from None
+            raise ConnectionError("its reply broke off")
+        except ConnectionError as error:
+            raise ModelUnavailable(f"The embedded model is not available: {error}", retry_after=5) from None
+
+    async def close(self) -> None:
+        pass
+
+
+def _exit() -> None:
+    logging.getLogger(__name__).error("This actor lost its lease, and ends.")
+    os._exit(1)
+
+
+def _log_to_home(site: Site, name: str) -> None:
+    """Ray's logs of a detached actor reach no later driver, and go with the cluster."""
+    path = site.home.log(name)
+    if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
+        path.replace(path.with_suffix(".old"))
+    file = open_private(path)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(file, stream.fileno())
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)

@@ -1,0 +1,207 @@
+"""An agent: takes submissions, claims work from the journal and runs many tasks at once."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from acc_ray.core import events as ev
+from acc_ray.core.errors import AccError, JournalDamaged, Refused
+from acc_ray.core.results import Result, result_of
+from acc_ray.core.steps import end
+from acc_ray.core.task import TaskState
+from acc_ray.journal.commit import Write
+from acc_ray.journal.leases import Leases
+from acc_ray.journal.schema import TaskRow
+from acc_ray.journal.writer import Writer
+from acc_ray.models.backends import OpenBackend
+from acc_ray.runtime import intake
+from acc_ray.runtime.desk import Desk
+from acc_ray.runtime.intake import Notice, Submission
+from acc_ray.runtime.mailbox import Mailbox
+from acc_ray.runtime.ownership import EFFECT_GRACE, Owned
+from acc_ray.runtime.presence import Presence, Site
+from acc_ray.runtime.run import run
+from acc_ray.tools.code import Loader
+
+POLL = 0.05
+SWEEP = 0.5  # for timers and for the tasks of dead owners, neither of which moves the journal's head
+SUSPECT = 2  # recoveries without progress after which a task runs alone
+log = logging.getLogger(__name__)
+
+
+class Agent:
+    def __init__(
+        self, site: Site, agent_id: str, load: Loader, open_backend: OpenBackend, on_fenced: Callable[[], None]
+    ) -> None:
+        self._presence = Presence(site, agent_id, on_fenced)
+        journal = self._journal = self._presence.journal
+        self._role, key = agent_id.rpartition("-")[0], site.home.key(agent_id)
+        if journal.control().keys.get(agent_id) != key.public:
+            raise AccError(f"The key of {agent_id} is not the one that the arbiter registered.")
+        self._me = self._presence.incarnation
+        journal.write(key, Write(None, [ev.AgentStarted(agent_id, self._me)]))
+        self._desk = Desk(journal, Writer(journal, key), self._role, self._me, load, open_backend)
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._held: dict[str, Owned | None] = {}  # None while the claim commits
+        self._suspect: str | None = None  # runs alone, or waits until it can
+        self._backlog = self._draining = self._leaving = False
+        self._wake = asyncio.Event()
+        self._scheduler = asyncio.create_task(self._schedule())
+
+    async def exchange(self, client: str, submissions: bytes) -> bytes:
+        mailbox = self._mailboxes.setdefault(client, Mailbox())
+        for ticket, submission in intake.decode_submissions(submissions).items():
+            mailbox.owed += 1
+            self._spawn(self._serve(mailbox, ticket, submission))
+        notices = await mailbox.collect()
+        if mailbox.idle and self._mailboxes.get(client) is mailbox:
+            del self._mailboxes[client]
+        return intake.encode((self._me, notices))
+
+    async def stop(self, drain: float) -> None:
+        """Let running tasks go on for `drain` seconds, then hand the rest back to the journal."""
+        self._draining = True
+        if self._jobs:
+            await asyncio.wait(self._jobs, timeout=drain)
+        self._leaving = True
+        for owned in filter(None, self._held.values()):
+            owned.interrupt()
+        if self._jobs:
+            await asyncio.wait(self._jobs, timeout=EFFECT_GRACE + 2)
+        await self.halt()
+
+    async def halt(self) -> None:
+        """Stop at once and write nothing more, as a crash would."""
+        for job in (jobs := [self._scheduler, *self._jobs]):
+            job.cancel()
+        await asyncio.wait(jobs, timeout=1)
+        await self._desk.close()
+        await self._presence.stop()
+
+    async def _serve(self, mailbox: Mailbox, ticket: int, submission: Submission) -> None:
+        task_id = submission.task_id
+        mine = not self._backlog and self._room() > 0 and task_id not in self._held
+        if mine:
+            self._held[task_id] = None
+        else:
+            self._backlog = True
+        notice: Notice | None = Notice(ticket, refused=True)  # the client then tries by itself, and meets the cause
+        try:
+            task, control = await intake.accept(
+                self._journal, self._desk.writer, submission, self._me if mine else None
+            )
+            notice = Notice(ticket)
+            if not submission.wait:
+                mailbox.post(notice)
+                notice = None
+            if task and mine:
+                result = await self._run(task, control)
+                notice = notice and Notice(ticket, result)
+        except AccError as error:
+            log.info("Task %s left the fast path: %s", task_id, error)
+        finally:
+            if mine:
+                self._release(task_id)
+            if notice:
+                mailbox.post(notice)
+
+    async def _resume(self, row: TaskRow) -> None:
+        writer = self._desk.writer
+        try:
+            control = await writer.write(Write(row.id, [ev.TaskClaimed(self._me, row.owner)]))
+            task = self._journal.task(row.id)
+            if row.owner and row.recoveries >= SUSPECT and not self._has_open_effect(task):
+                detail = "Its agent died on it three times, the last time with no other task running."
+                await writer.write(
+                    Write(row.id, end(task, self._desk.kit.role, "failed", "crash_loop", detail), self._me)
+                )
+            else:
+                await self._run(task, control)
+        except JournalDamaged as error:
+            await writer.write(Write(row.id, [ev.TaskEnded("failed", "journal_damaged", str(error))], self._me))
+        except Refused:
+            pass  # another agent was quicker
+        finally:
+            self._release(row.id)
+
+    @staticmethod
+    def _has_open_effect(task: TaskState) -> bool:
+        """Then a person is asked, which ends the crashes as well and does not hide the doubt."""
+        return any(call.status == "intended" and not call.repeatable for call in task.calls())
+
+    async def _run(self, task: TaskState, control: int) -> Result | None:
+        self._held[task.id] = owned = Owned(self._desk, task)
+        self._desk.refresh(control)
+        await run(owned, lambda: self._leaving)
+        return result_of(owned.task) if owned.task.ended else None
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._jobs.add(job := asyncio.create_task(work))
+        job.add_done_callback(self._jobs.discard)
+
+    def _release(self, task_id: str) -> None:
+        del self._held[task_id]
+        if self._backlog or self._suspect:
+            self._wake.set()
+
+    def _room(self) -> int:
+        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - len(self._held)
+
+    async def _schedule(self) -> None:
+        seen, swept, swept_control = 0, 0.0, 0
+        while True:
+            try:
+                head = self._journal.head()
+                self._desk.refresh(head.control)
+                if self._suspect or head.control != swept_control or time.monotonic() - swept > SWEEP:
+                    swept, swept_control, seen = time.monotonic(), head.control, 0
+                    self._sweep(head.control)
+                if head.seq != seen or self._wake.is_set():
+                    seen = head.seq
+                    self._look()
+            except Exception:
+                log.exception("The agent could not look for work")
+                await asyncio.sleep(1)
+            self._wake.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL):
+                    await self._wake.wait()
+
+    def _look(self) -> None:
+        for task_id in self._journal.cancelling(self._role, self._me):
+            if owned := self._held.get(task_id):
+                owned.interrupt()
+        room = max(self._room(), 0)
+        claiming = sum(owned is None for owned in self._held.values())
+        due = [
+            row for row in self._journal.due(self._role, time.time(), room + claiming + 1) if row.id not in self._held
+        ]
+        self._backlog = len(due) > room
+        self._claim(due)
+
+    def _sweep(self, control: int) -> None:
+        """Take over from dead owners, and wake what a control event has freed."""
+        if self._suspect in self._held:
+            assert self._suspect
+            if self._held[self._suspect] is None or self._journal.task_rows([self._suspect])[0].recoveries:
+                return
+        self._suspect = None
+        rows = self._journal.in_hand(self._role, self._me, control)
+        alive = {lease.holder for lease in Leases(self._journal).live().values()} if rows else set()
+        rows = [row for row in rows if row.owner not in alive and row.id not in self._held]
+        suspects = [row for row in rows if row.owner and row.recoveries + 1 >= SUSPECT]
+        if not suspects:
+            self._claim(rows)
+            return
+        if not self._held:
+            self._claim(suspects[:1])
+        self._suspect = suspects[0].id
+
+    def _claim(self, rows: list[TaskRow]) -> None:
+        for row in rows[: max(self._room(), 0)]:
+            self._held[row.id] = None
+            self._spawn(self._resume(row))

@@ -1,0 +1,195 @@
+"""This process's one connection to Ray: to a cluster that runs already, or to a private one that it starts."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+from msgspec.structs import replace
+
+from acc_ray.core.errors import AccError
+from acc_ray.journal.home import Home
+from acc_ray.runtime.head import QUIET
+from acc_ray.runtime.holder import Holder, Kind, listens
+
+
+class Cluster:
+    """Shared by the collectives of a process. The last one to leave disconnects, and ends a private cluster."""
+
+    _current: ClassVar["Cluster | None"] = None
+    _lock: ClassVar = threading.RLock()
+
+    def __init__(self, address: str | None, ours: Holder | None, standing: bool) -> None:
+        self._users = 0
+        self._head: subprocess.Popen[str] | None = None
+        self._connected_here = not _is_connected()
+        kind: Kind = ours.kind if ours else "shared"
+        if self._connected_here:
+            if address is None:
+                kind = "standing" if standing else "private"
+                address = self._launch(standing)
+            try:
+                _connect(address, loopback=kind != "shared")
+            except BaseException:
+                self.end()
+                raise
+        import ray
+
+        context = ray.get_runtime_context()
+        pid = self._head.pid if self._head else ours.pid if ours else 0
+        session = context.worker.node.session_name
+        self.holder = Holder(session, kind, context.gcs_address, context.get_node_id(), socket.gethostname(), pid)
+
+    @classmethod
+    def join(cls, address: str | None = None, holder: Holder | None = None, standing: bool = False) -> "Cluster":
+        """In order: Ray as this process has it, the address, the collective's holder, a running cluster, a new one."""
+        with cls._lock:
+            if cls._current and not (_is_connected() and listens(cls._current.holder.address)):
+                cls._current._disconnect()
+            if cls._current is None:
+                ours = holder if holder and holder.ours and address in (None, "auto", holder.address) else None
+                named = ours.address if ours else address or (holder.address if holder else running_address())
+                cls._current = cls(named, ours, standing)
+            elif address not in (None, "auto") and _port(address) != _port(cls._current.holder.address):
+                raise AccError(f"This process is connected to {cls._current.holder}, and Ray allows only one.")
+            cls._current._users += 1
+            return cls._current
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0 and self is Cluster._current:
+                self._disconnect()
+
+    @property
+    def launched_here(self) -> bool:
+        return self._head is not None
+
+    def holding(self, home: Home, uuid: str) -> Holder:
+        """This cluster, with the node that has the home. A node's id changes when it restarts; the marker does not."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+        if len(nodes) == 1:
+            return self.holder
+        for node in sorted(nodes, key=lambda node: node != self.holder.node):
+            probe = ray.remote(_read_marker).options(
+                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
+            )
+            with suppress(ray.exceptions.RayError):
+                if ray.get(probe.remote(home.marker), timeout=30) == uuid:
+                    return replace(self.holder, node=node)
+        raise AccError(f"No node of {self.holder} has the home {home.path}. Start the collective on one of its nodes.")
+
+    def end(self) -> None:
+        """End the cluster, if this process launched it."""
+        if self._head:
+            self._head.terminate()
+            self._head.communicate()
+            with suppress(ProcessLookupError):  # if the launcher itself was killed, its helpers are still there
+                os.killpg(self._head.pid, signal.SIGKILL)
+            self._head = None
+
+    def _disconnect(self) -> None:
+        Cluster._current = None
+        if self._connected_here:
+            import ray
+
+            ray.shutdown()
+        if self.holder.kind == "private":
+            self.end()
+
+    def _launch(self, standing: bool) -> str:
+        command = [sys.executable, "-P", "-m", "acc_ray.runtime.head", *(["--standing"] if standing else [])]
+        environment = {"RAY_AUTH_MODE": "token"} | dict(os.environ)
+        environment.pop("RAY_ADDRESS", None)
+        with tempfile.TemporaryFile("w+") as errors:
+            self._head = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=environment,
+                text=True,
+                start_new_session=True,  # so that Ctrl-C reaches the caller alone, which then drains
+            )
+            assert self._head.stdout
+            try:
+                _import_ray(loopback=True)  # while the node starts
+                address = self._head.stdout.readline().strip()
+            except BaseException:
+                self.end()
+                raise
+            if not address:
+                self.end()
+                errors.seek(0)
+                raise AccError(f"Ray did not start: {errors.read()[-1500:].strip()}")
+        return address
+
+
+def running_address() -> str | None:
+    """The cluster that Ray itself would pick: RAY_ADDRESS, else the one from `ray start` if it still runs."""
+    if address := os.environ.get("RAY_ADDRESS"):
+        return None if address == "local" else address
+    note = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp", "ray", "ray_current_cluster")
+    with suppress(OSError):
+        if listens(address := note.read_text().strip()):
+            return address
+    return None
+
+
+def is_available(address: str | None) -> bool:
+    """Whether there is a cluster to join without starting one."""
+    return bool(address or _is_connected() or running_address())
+
+
+def _is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def _import_ray(loopback: bool) -> None:
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", QUIET["RAY_ENABLE_UV_RUN_RUNTIME_ENV"])
+    if loopback:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+    from ray._private import ray_constants
+    from ray._raylet import Config  # type: ignore[attr-defined]
+
+    if loopback:  # Ray reads both settings at import, which the caller may have done long before
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        Config.initialize("")
+
+
+def _connect(address: str, loopback: bool) -> None:
+    if "://" in address:
+        raise AccError(f"{address} is a Ray Client or dashboard address. Give the cluster's own, as host:port or auto.")
+    if address != "auto" and not listens(address):
+        raise AccError(
+            f"No Ray cluster listens at {address}. Check the address, or leave it out for a private cluster."
+        )
+    _import_ray(loopback)
+    import ray
+
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+        raise AccError(f"The Ray cluster at {address} cannot be joined: {error}") from None
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)  # Ray replaces the caller's
+
+
+def _read_marker(path: Path) -> str | None:
+    return path.read_text() if path.exists() else None
+
+
+def _port(address: str | None) -> str:
+    return (address or "").rpartition(":")[2]

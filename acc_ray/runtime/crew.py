@@ -1,0 +1,75 @@
+"""A client's way to a collective's actors."""
+
+import asyncio
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from acc_ray.core.errors import AccError
+from acc_ray.core.keys import ARBITER
+from acc_ray.journal.home import Home
+from acc_ray.runtime.cluster import Cluster
+from acc_ray.runtime.holder import Holder, listens
+from acc_ray.runtime.presence import Site
+from acc_ray.runtime.roster import Member
+
+
+class Crew(Protocol):
+    holder: Holder
+
+    async def call(self, name: str, method: str, *arguments: object) -> Any:
+        """Raises ConnectionError if that actor cannot be reached."""
+
+    async def command(self, method: str, *arguments: object) -> None:
+        """Have the arbiter do something, starting it if need be."""
+
+    async def stop(self, drain: float) -> None: ...
+
+    def leave(self, stopped: bool) -> None: ...
+
+
+class RayCrew:
+    def __init__(self, cluster: Cluster, holder: Holder, home: Home, namespace: str) -> None:
+        from acc_ray.runtime.actors import RayHost
+
+        self._cluster, self.holder = cluster, holder
+        self._host = RayHost(Site(home, holder.id, holder.node), namespace)
+        self.call = self._host.call
+
+    async def command(self, method: str, *arguments: object) -> None:
+        for attempts_left in reversed(range(5)):
+            await self._host.ensure(Member(ARBITER, "arbiter"))
+            try:
+                await self.call(ARBITER, method, *arguments)
+                return
+            except ConnectionError as error:  # its commands can be given twice
+                if not attempts_left:
+                    raise AccError(f"The collective cannot {method}: {error}") from None
+                await asyncio.sleep(0.5)
+
+    async def stop(self, drain: float) -> None:
+        if listens(self.holder.address):
+            await self.command("stop", drain)
+            self._host.kill(ARBITER)
+
+    def leave(self, stopped: bool) -> None:
+        self._cluster.leave()
+        if stopped and self.holder.kind == "standing" and listens(self.holder.address):
+            with suppress(ProcessLookupError):
+                os.kill(self.holder.pid, signal.SIGTERM)
+            deadline = time.monotonic() + 10
+            while listens(self.holder.address) and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+
+def home_on_cluster(namespace: str) -> Home | None:
+    """Ask a running arbiter where its collective lives."""
+    import ray
+
+    try:
+        site: Site = ray.get(ray.get_actor(ARBITER, namespace).site.remote(), timeout=30)
+    except (ValueError, ray.exceptions.RayError):
+        return None
+    return site.home

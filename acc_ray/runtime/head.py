@@ -1,0 +1,75 @@
+"""A quiet, private Ray node, as a process of its own: `python -m acc_ray.runtime.head [--standing]`.
+
+It prints its address, and runs until it is terminated or, unless standing, until its standard input closes.
+"""
+
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+from typing import Any
+
+QUIET = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # every socket on 127.0.0.1, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+
+# One node that runs a few long-lived actors has no use for most of Ray's periodic work.
+_IDLE = {
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "task_events_report_interval_ms": 0,
+    "event_stats": False,
+}
+
+
+def main() -> None:
+    os.environ.update(QUIET)
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    class QuietNode(Node):
+        def start_api_server(self, **_: Any) -> None:
+            """Left out: it probes cloud metadata addresses whatever the settings, and takes 200 MB."""
+
+    assert hasattr(Node, "start_api_server"), "this release of Ray starts its API server in another way"
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    folder = tempfile.mkdtemp(prefix="acc-", dir="/tmp")  # private, and short enough for a socket's path
+    try:
+        parameters = RayParams(
+            node_ip_address="127.0.0.1",
+            temp_dir=folder,
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+            num_gpus=0,
+            resources={"TPU": 0},  # counting TPUs can ask a metadata address
+            object_store_memory=256 * 2**20,
+            _system_config=_IDLE,
+        )
+        node = QuietNode(parameters, head=True, shutdown_at_exit=False)
+        print(node.gcs_address, flush=True)
+        watched = [] if "--standing" in sys.argv else [sys.stdin]
+        while not select.select(watched, [], [], 1)[0] and not node.dead_processes():
+            pass
+        node.kill_all_processes(check_alive=False, allow_graceful=False)
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if os.getpgrp() == os.getpid():  # Ray's helpers would stay another minute
+            os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

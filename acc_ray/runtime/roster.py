@@ -1,0 +1,32 @@
+"""The actors that a collective should have, as its roles imply."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from acc_ray.core.control import Control
+from acc_ray.core.roles import EMBEDDED_MODEL, Model
+from acc_ray.core.values import digest_of
+
+OBSERVER = "observer"
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    kind: Literal["arbiter", "observer", "agent", "model"]
+    model: Model | None = None
+
+
+def model_member(model: Model) -> Member:
+    """Roles share one copy of the weights, whatever else they set."""
+    name = model.model or EMBEDDED_MODEL
+    return Member(f"model.{digest_of(name)[:8]}", "model", Model(model=name))
+
+
+def members_of(control: Control) -> dict[str, Member]:
+    members = [Member(OBSERVER, "observer")]
+    for role in map(control.role, control.roles):
+        members += [Member(agent_id, "agent") for agent_id in role.agent_ids]
+        if role.replicas and role.model.backend == "embedded":
+            members.append(model_member(role.model))
+    return {member.name: member for member in members}

@@ -1,0 +1,89 @@
+"""The step that runs tools: gate each call, commit the intents, run them side by side, commit each outcome."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from acc_ray.core import events as ev
+from acc_ray.core.decisions import Action
+from acc_ray.core.roles import ToolSpec
+from acc_ray.core.values import digest_of
+from acc_ray.governance.gate import PLAN, reasons
+from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
+from acc_ray.runtime.desk import Kit
+from acc_ray.runtime.ownership import Owned
+from acc_ray.tools.oversized import finished
+from acc_ray.tools.tool import Context
+
+log = logging.getLogger(__name__)
+
+
+async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
+    events: list[ev.TaskEvent] = []
+    cleared = []
+    for call in calls:
+        try:
+            arguments = kit.toolbox.bind(call)
+        except ValueError as error:
+            events.append(ev.ToolFinished(call.id, "invalid", f"Not run: {error}."))
+            continue
+        spec = kit.role.tool_named.get(call.tool) or kit.toolbox.tools[call.tool].spec
+        action = Action("tool", call.id, call.tool, call.args, spec.digest)
+        ruling = rule_on(kit, owned.task, action)
+        if ruling.verdict == "allow":
+            taint = f"tool:{spec.name}" if spec.untrusted_output else None
+            events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint))
+            cleared.append((call, spec, arguments))
+        elif ruling.verdict == "ask":
+            events += ask(kit, owned.task, action, ruling)
+        elif hold := hold_if_stopped(kit, ruling):
+            return await owned.commit(hold, ruling.control)
+        else:
+            events.append(_denied(call, ruling))
+    await owned.commit(events, kit.control.version)
+    if len(cleared) == 1:
+        return await _run(owned, kit, *cleared[0])
+    # Each call runs to its own end, even if a sibling's commit is refused.
+    for outcome in await asyncio.gather(*(_run(owned, kit, *each) for each in cleared), return_exceptions=True):
+        if outcome:
+            raise outcome
+    return None
+
+
+def _denied(call: ev.Call, ruling: ev.Ruling) -> ev.ToolFinished:
+    if ruling.rule_ids == (PLAN,):
+        text = f"Not run, under {reasons(ruling)}. Treat this call as a step of your plan, and describe it."
+        return ev.ToolFinished(call.id, "planned", text, ruling=ruling)
+    return ev.ToolFinished(call.id, "denied", f"Not run: denied by {reasons(ruling)}.", ruling=ruling)
+
+
+async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments: dict[str, Any]) -> None:
+    task, is_read, began = owned.task, spec.effect == "read", time.monotonic()
+
+    def context() -> Context:
+        return Context(digest_of([kit.control.uuid, task.id, call.id])[:32], task.id, task.request.principal)
+
+    # The budget cuts a read short, but not an effect: that would trade a known outcome for doubt.
+    allowed = spec.timeout or kit.role.budget.seconds
+    if is_read:
+        allowed = min(allowed, max(kit.role.budget.seconds - task.spent.seconds, 0) + 0.01)
+    outcome: ev.Outcome = "error"
+    text = None
+    async with owned.limited(allowed, effect=not is_read) as timer:
+        try:
+            outcome, text = "ok", await kit.toolbox.run(call.tool, arguments, context, owned.desk.threads)
+        except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise asyncio.CancelledError from None
+            log.info("Tool %s raised in task %s", call.tool, task.id, exc_info=True)
+            text = f"Error: {type(error).__name__}: {error}"
+    if text is None:
+        assert timer.expired()
+        if owned.interrupted or not is_read:
+            return  # the intent stays without an outcome, and the step logic takes it from there
+        text = f"Error: {call.tool} gave no result within {allowed:.3g} s."
+    seconds = round(time.monotonic() - began, 4)
+    event, artifacts = finished(call, outcome, text, seconds, kit.role.setpoints.max_result_chars)
+    await owned.commit([event], artifacts=artifacts)

@@ -1,0 +1,133 @@
+"""A collective whose actors are plain objects on the client's loop."""
+
+import asyncio
+import inspect
+import os
+import secrets
+import socket
+import tempfile
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from shutil import rmtree
+from typing import Any
+
+from acc_ray.client.collective import Collective
+from acc_ray.client.launch import launch, make_plan
+from acc_ray.config.project import StrPath
+from acc_ray.core.errors import CodeUnavailable
+from acc_ray.core.keys import ARBITER
+from acc_ray.core.prompts import Backend
+from acc_ray.core.roles import Code, Model, Role
+from acc_ray.journal.home import Home
+from acc_ray.models.backends import OpenBackend, open_backend
+from acc_ray.runtime.agent import Agent
+from acc_ray.runtime.arbiter import Arbiter
+from acc_ray.runtime.holder import Holder
+from acc_ray.runtime.observer import Observer
+from acc_ray.runtime.presence import Presence, Site
+from acc_ray.runtime.roster import Member
+from acc_ray.tools.code import fingerprint
+
+_SCRIPTED = Model("openai_compat", model="scripted", base_url="http://scripted.invalid")
+
+
+class LocalCollective(Collective):
+    def crash(self) -> None:
+        """Stop every agent dead, with no chance to write, and start its successor."""
+        crew = self._crew()
+        assert isinstance(crew, _LocalCrew)
+        self._channel.loop.block(crew.crash())
+
+
+def start(
+    roles: Sequence[Role],
+    model: Backend | Model,
+    *,
+    name: str = "test",
+    home: StrPath | None = None,
+    headless: bool = False,
+) -> LocalCollective:
+    """Tools are called as they are, not copied, so a test sees what they change. No file or variable is read."""
+    place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
+    opener: OpenBackend = partial(open_backend, _embedded) if isinstance(model, Model) else lambda _: model
+    plan = make_plan(name, place, roles, model if isinstance(model, Model) else _SCRIPTED, code, headless)
+    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, code, opener))
+    if home is None:
+        weakref.finalize(channel, rmtree, place.path, ignore_errors=True)
+    return LocalCollective(channel, created)
+
+
+def _embedded(model: Model) -> Backend:
+    from acc_ray.models.embedded.generate import Embedded
+
+    return Embedded(model)
+
+
+class _LiveCode:
+    def __init__(self) -> None:
+        self.artifacts: list[bytes] = []
+        self._things: dict[Code, Any] = {}
+
+    def save(self, thing: Any) -> Code:
+        code = Code(fingerprint(thing), path=f"live:{len(self._things)}")
+        self._things[code] = thing
+        return code
+
+    def load(self, code: Code, roots: Sequence[str]) -> Any:
+        if code not in self._things:
+            raise CodeUnavailable("this start was not given the role")
+        return self._things[code]
+
+
+class _LocalCrew:
+    """Both the client's way to the actors and the arbiter's host for them."""
+
+    def __init__(self, home: Home, code: _LiveCode, opener: OpenBackend) -> None:
+        self.holder = Holder(secrets.token_hex(8), "in-process", "", "", socket.gethostname(), os.getpid())
+        self._site, self._code, self._opener = Site(home, self.holder.id), code, opener
+        self._actors: dict[str, Any] = {}
+
+    async def call(self, name: str, method: str, *arguments: object) -> Any:
+        if name not in self._actors:
+            raise ConnectionError(f"{name} is not running")
+        answer = getattr(self._actors[name], method)(*arguments)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    async def command(self, method: str, *arguments: object) -> None:
+        await self.ensure(Member(ARBITER, "arbiter"))
+        await self.call(ARBITER, method, *arguments)
+
+    async def stop(self, drain: float) -> None:
+        await self.command("stop", drain)
+
+    def leave(self, stopped: bool) -> None:
+        pass
+
+    async def ensure(self, member: Member, wait: bool = True) -> None:
+        if member.name not in self._actors:
+            self._actors[member.name] = self._open(member)
+
+    async def dismiss(self, name: str, drain: float) -> None:
+        if actor := self._actors.pop(name, None):
+            await actor.stop(drain)
+
+    async def crash(self) -> None:
+        agents = {name: self._actors.pop(name) for name, actor in [*self._actors.items()] if isinstance(actor, Agent)}
+        await asyncio.gather(*(agent.halt() for agent in agents.values()))
+        for name in agents:
+            await self.ensure(Member(name, "agent"))
+
+    def _open(self, member: Member) -> object:
+        def on_fenced() -> None:
+            """Its writes fail from here on, and there is no process to end."""
+
+        match member.kind:
+            case "arbiter":
+                return Arbiter(self._site, self, on_fenced)
+            case "observer":
+                return Observer(self._site, on_fenced)
+            case "agent":
+                return Agent(self._site, member.name, self._code.load, self._opener, on_fenced)
+        return Presence(self._site, member.name, on_fenced)  # each agent loads the embedded model for itself

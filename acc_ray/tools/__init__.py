@@ -1,0 +1,1 @@
+"""Tools: declaring them, pinning their code and calling them."""
