@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from acc_ray.client.collective import Collective as Collective
     from acc_ray.client.launch import connect as connect
     from acc_ray.client.launch import start as start
+    from acc_ray.client.launch import verify as verify
     from acc_ray.client.oversight import Decision as Decision
     from acc_ray.client.session import Session as Session
     from acc_ray.client.task import Task as Task
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 _NAMES_IN = {
     "client.batch": ["Batch"],
     "client.collective": ["Collective"],
-    "client.launch": ["connect", "start"],
+    "client.launch": ["connect", "start", "verify"],
     "client.oversight": ["Decision"],
     "client.session": ["Session"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],

@@ -1,8 +1,10 @@
 """Starting a collective, and finding one that runs."""
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from pydantic import BaseModel
 
@@ -15,6 +17,8 @@ from acc_ray.core.roles import Model, Role
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
+from acc_ray.journal.verify import Verification
+from acc_ray.journal.verify import verify as verify_journal
 from acc_ray.runtime import cluster
 from acc_ray.runtime.arbiter import Deployment
 from acc_ray.runtime.crew import Crew, RayCrew, home_on_cluster
@@ -96,7 +100,12 @@ def connect(
     place, address = project.home(name, home), address or project.settings.ray_address
     joined = None
     try:
-        if attach and home is None and not _is_running(place) and cluster.is_available(address):
+        if (
+            attach
+            and not (home or os.environ.get("ACC_HOME"))
+            and not _is_running(place)
+            and cluster.is_available(address)
+        ):
             joined = cluster.Cluster.join(address)
             place = home_on_cluster(project.collective(name)) or place
         journal = Journal.open(place)
@@ -107,6 +116,11 @@ def connect(
     finally:
         if joined:
             joined.leave()
+
+
+def verify(name: str | None = None, *, home: StrPath | None = None, seals: Sequence[StrPath] = ()) -> Verification:
+    """Check a collective's journal offline. Unlike `connect`, it gets through a journal that is damaged anywhere."""
+    return verify_journal(Journal.open(Project.load().home(name, home)), [Path(seal) for seal in seals])
 
 
 def make_plan(name: str, home: Home, roles: Sequence[Role], model: Model, store: CodeStore, headless: bool) -> Plan:

@@ -40,6 +40,7 @@ class Status(Displayed):
     collective: str
     home: str
     running: bool
+    lost: bool  # its cluster died, and was not stopped
     cluster: str | None
     stopped: str | None  # who set STOP ALL, and why
     agents: Agents
@@ -58,6 +59,7 @@ class Status(Displayed):
         services = (f"{name} {'up' if pid else 'down'}" for name, pid in self.services.items())
         facts = {
             "state": f"running on {self.cluster}" if self.running else "not running",
+            "note": "Its Ray cluster died. Open tasks go on at the next start." if self.lost else None,
             "STOP ALL": self.stopped,
             "home": self.home,
             "services": ", ".join(services) if self.running else None,
@@ -84,11 +86,12 @@ def status_of(journal: Journal) -> Status:
         if kind != "agent":
             services[name] = lease.pid if lease else None
             continue
-        count, place = (owned[lease.holder], (lease.pid, lease.note)) if lease else (0, (None, None))
+        count, pid, node = (owned[lease.holder], lease.pid, lease.note) if lease else (0, None, None)
         state = "down" if not lease else "working" if count else "idle"
-        agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, *place, control.keys[name]))
+        agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, pid, node, control.keys[name]))
     stopped = f"set by {control.stop.by}. {control.stop.reason}".strip() if control.stop else None
-    where = (control.name, str(journal.home.path), holder is not None, str(holder) if holder else None)
+    lost = holder is None and Leases(journal).left_behind()
+    where = (control.name, str(journal.home.path), holder is not None, lost, str(holder) if holder else None)
     return Status(*where, stopped, agents, services, dict(+tasks), dict(+waiting), len(pending(journal)), head.seq)
 
 

@@ -77,9 +77,12 @@ class Task(Displayed):
         """Events as they come, past a cursor, until the task ends."""
         return Feed(lambda: self._follow(after, patient=True))
 
-    def stream(self) -> Feed[str]:
-        """The answer's text as it comes, from its start. Raises as `run` does, except that a cancel just ends it."""
-        return Feed(self._texts)
+    def stream(self, wait: bool = False) -> Feed[str]:
+        """The answer's text as it comes, from its start. A cancel just ends it; else it raises as `run` does.
+
+        With `wait`, it waits through approvals.
+        """
+        return Feed(lambda: self._texts(wait))
 
     def cancel(self, by: str | None = None) -> None:
         """Closes the task's approvals and ends it. An ended task is left as it is."""
@@ -127,10 +130,10 @@ class Task(Displayed):
             liveness.check()
             yield None
 
-    def _texts(self) -> Iterator[str | None]:
+    def _texts(self, patient: bool) -> Iterator[str | None]:
         transcript, cursor = Transcript(), 0
         while True:
-            for record in self._follow(cursor, patient=False):
+            for record in self._follow(cursor, patient):
                 if record is None:
                     yield None
                     continue

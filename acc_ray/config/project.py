@@ -22,6 +22,12 @@ DEFAULT_ROLE = "assistant"
 StrPath = str | os.PathLike[str]
 
 
+def checked_collective(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}", name):
+        raise BadInput(f"{name!r:.80} cannot name a collective. Use up to 63 letters, digits, - and _.")
+    return name
+
+
 @dataclass
 class Project:
     folder: Path
@@ -44,10 +50,7 @@ class Project:
         return cls(path.parent, settings, [*unused_in(settings, written), *unused])
 
     def collective(self, name: str | None) -> str:
-        name = name or self.settings.agent.collective_id or DEFAULT_COLLECTIVE
-        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}", name):
-            raise BadInput(f"{name!r} cannot name a collective. Use up to 63 letters, digits, - and _.")
-        return name
+        return checked_collective(name or self.settings.agent.collective_id or DEFAULT_COLLECTIVE)
 
     def home(self, name: str | None, path: StrPath | None) -> Home:
         given = path or os.environ.get("ACC_HOME")
@@ -60,7 +63,7 @@ class Project:
         except BadInput as error:
             raise BadInput(f"The llm settings: {error}") from None
         if model.backend == "embedded" and model.model and (self.folder / model.model).is_dir():
-            return Model(**dict(model) | {"model": str(self.folder / model.model)})
+            return model.but(model=str(self.folder / model.model))
         return model
 
     def role_names(self) -> list[str]:
@@ -68,6 +71,9 @@ class Project:
         named = [entry.role for entry in self.settings.agents] + list(filter(None, [self.settings.agent.role]))
         found = named or [name for name in role_paths(self.folder / "roles") if not name.startswith("_")]
         return list(dict.fromkeys(found))
+
+    def has_role(self, name: str) -> bool:
+        return name in role_paths(self.folder / "roles")
 
     def role(self, name: str) -> Role:
         if str(self.folder) not in sys.path:  # for the modules that hold its tools
@@ -85,4 +91,4 @@ class Project:
         timeout = self.settings.compliance.oversight_timeout_s
         if timeout is None or "oversight_timeout_s" in role.setpoints.model_fields_set:
             return role
-        return Role(**dict(role) | {"setpoints": dict(role.setpoints) | {"oversight_timeout_s": timeout}})
+        return role.but(setpoints=role.setpoints.but(oversight_timeout_s=timeout))

@@ -1,6 +1,6 @@
 """Roles: as users declare them, and as the arbiter pins and signs them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -89,9 +89,9 @@ class ToolSpec(Spec):
     """What the model and the gate know of a tool."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
-    description: str = ""
-    parameters: JsonObject
     effect: Effect
+    parameters: JsonObject
+    description: str = ""
     risk: Risk = "low"
     idempotent: bool = False
     polling: bool = False
@@ -111,11 +111,11 @@ class _Behaviour(Spec):
     purpose: str = ""
     instructions: str = ""
     mode: Mode = "AUTO"
-    rules: tuple[Rule, ...] = ()
+    rules: Sequence[Rule] = ()
     budget: Budget = Field(default_factory=Budget)
     setpoints: Setpoints = Field(default_factory=Setpoints)
-    destinations: tuple[str, ...] = ()
-    require: tuple[str, ...] = ()
+    destinations: Sequence[str] = ()
+    require: Sequence[str] = ()
     memory: bool = True
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
@@ -124,7 +124,7 @@ class _Behaviour(Spec):
 class Role(_Behaviour):
     """A definition of behaviour: `Role("clerk", purpose="...", tools=[lookup])`."""
 
-    tools: tuple[Any, ...] = ()  # functions under @tool, or "module:name"
+    tools: Sequence[Any] = ()  # functions under @tool, or "module:name"
     output: Any = None  # a pydantic model, "module:name" of one, or a JSON Schema
     model: Model | None = None
 
@@ -135,7 +135,7 @@ class PinnedRole(_Behaviour):
     tools: tuple[ToolSpec, ...] = ()
     output: JsonObject | None = None
     output_code: Code | None = None
-    model: Model
+    model: Model = Field(default_factory=Model)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from acc_ray.core.errors import suggest
 from acc_ray.core.spec import Spec
@@ -25,21 +25,20 @@ OPERAND_TYPES: dict[str, tuple[type, ...]] = {
 }
 
 
+def _bare_values_mean_equal(when: Any) -> Any:
+    if not isinstance(when, dict):
+        return when
+    return {field: tests if isinstance(tests, dict) else {"eq": tests} for field, tests in when.items()}
+
+
 class Rule(Spec):
     """Ask a person about, or deny, the actions on which every condition of `when` holds."""
 
     id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]{0,63}$")]
+    then: Literal["ask", "deny"]
     on: Literal["tool", "input", "output"] = "tool"
     tool: str | None = None  # None: every tool that has the fields in `when`
-    when: dict[str, JsonObject] = Field(default_factory=dict)
-    then: Literal["ask", "deny"]
-
-    @field_validator("when", mode="before")
-    @classmethod
-    def _bare_values_mean_equal(cls, when: Any) -> Any:
-        if not isinstance(when, dict):
-            return when
-        return {field: tests if isinstance(tests, dict) else {"eq": tests} for field, tests in when.items()}
+    when: Annotated[JsonObject, BeforeValidator(_bare_values_mean_equal)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

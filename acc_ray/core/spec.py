@@ -1,12 +1,13 @@
 """The base of everything that users declare, in Python or in YAML."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self, dataclass_transform
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from acc_ray.core.errors import BadInput, suggest
 
 
+@dataclass_transform(field_specifiers=(Field,))  # tells type checkers of the positional first field
 class Spec(BaseModel):
     """Frozen and validated. The first field may be given by position."""
 
@@ -22,6 +23,10 @@ class Spec(BaseModel):
             super().__init__(**fields)
         except ValidationError as error:
             raise BadInput(explain(error)) from None
+
+    def but(self, **changes: object) -> Self:
+        """A validated copy with some fields changed."""
+        return type(self)(**{name: getattr(self, name) for name in self.model_fields_set} | changes)
 
     @model_validator(mode="before")
     @classmethod

@@ -57,7 +57,7 @@ class Journal:
 
     def _found(self, name: str) -> None:
         key, operator = self.home.key(ARBITER, create=True), self.home.key(OPERATOR, create=True)
-        events = [
+        events: list[ev.Event] = [
             ev.CollectiveCreated(name, str(uuid.uuid4()), key.public),
             ev.KeyRegistered(OPERATOR, operator.public),
         ]

@@ -36,6 +36,10 @@ class Leases:
             row[0]: Lease(*row) for row in self._db.query("SELECT * FROM leases WHERE expires_at > ?", [time.time()])
         }
 
+    def left_behind(self) -> bool:
+        """A stop releases the cluster's lease, and a crash does not."""
+        return bool(self._db.query("SELECT 1 FROM leases WHERE id = ?", [CLUSTER]))
+
     def take_collective(self, lease: Lease) -> None:
         """Taking it from another cluster ends the leases of that cluster's actors, which fences them."""
         with self._db.transaction() as db:

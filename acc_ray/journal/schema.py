@@ -17,7 +17,8 @@ SCHEMA = """
 CREATE TABLE head (format INTEGER NOT NULL, seq BIGINT NOT NULL, hash {bytes} NOT NULL, control BIGINT NOT NULL,
     completed BIGINT NOT NULL, failed BIGINT NOT NULL, blocked BIGINT NOT NULL, cancelled BIGINT NOT NULL);
 CREATE TABLE events (seq {seq} PRIMARY KEY, at DOUBLE PRECISION NOT NULL, kind TEXT NOT NULL, task TEXT,
-    writer TEXT NOT NULL, digest {bytes} NOT NULL, hash {bytes} NOT NULL, signature {bytes}, salt {bytes}, body {bytes});
+    writer TEXT NOT NULL, digest {bytes} NOT NULL, hash {bytes} NOT NULL, signature {bytes},
+    salt {bytes}, body {bytes});
 CREATE INDEX events_of_task ON events (task, seq) WHERE task IS NOT NULL;
 CREATE TABLE artifacts (digest TEXT PRIMARY KEY, content {bytes} NOT NULL);
 CREATE TABLE tasks (id TEXT PRIMARY KEY, seq BIGINT NOT NULL, role TEXT NOT NULL, principal TEXT NOT NULL,

@@ -8,10 +8,10 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from acc_ray.core.errors import AccError, ModelUnavailable
@@ -23,9 +23,6 @@ from acc_ray.runtime.arbiter import Arbiter, Deployment
 from acc_ray.runtime.observer import Observer, RoleMetrics
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, model_member
-
-if TYPE_CHECKING:
-    from ray.actor import ActorHandle
 
 START_TIMEOUT = 180.0
 MAX_LOG_BYTES = 16 * 2**20
@@ -108,7 +105,7 @@ class RayHost:
 
     def __init__(self, site: Site, namespace: str) -> None:
         self._site, self._namespace = site, namespace
-        self._handles: dict[str, ActorHandle[Any]] = {}
+        self._handles: dict[str, Any] = {}
 
     async def ensure(self, member: Member, wait: bool = True) -> None:
         deadline = asyncio.get_running_loop().time() + START_TIMEOUT
@@ -153,7 +150,7 @@ class RayHost:
         except RayError as error:
             raise self.failure(name, error) from None
 
-    def handle(self, name: str) -> "ActorHandle[Any]":
+    def handle(self, name: str) -> Any:
         if name not in self._handles:
             try:
                 self._handles[name] = ray.get_actor(name, self._namespace)
@@ -162,8 +159,8 @@ class RayHost:
         return self._handles[name]
 
     def failure(self, name: str, error: RayError) -> BaseException:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, AccError):
-            return error.cause
+        if isinstance(cause := getattr(error, "cause", None), AccError):
+            return cause
         self._handles.pop(name, None)
         return ConnectionError(f"{name} did not answer: {str(error).strip().splitlines()[-1]}")
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import ClassVar
 
@@ -36,7 +37,7 @@ class Cluster:
                 kind = "standing" if standing else "private"
                 address = self._launch(standing)
             try:
-                _connect(address, loopback=kind != "shared")
+                _connect(address, ours=kind != "shared")
             except BaseException:
                 self.end()
                 raise
@@ -109,8 +110,9 @@ class Cluster:
 
     def _launch(self, standing: bool) -> str:
         command = [sys.executable, "-P", "-m", "acc_ray.runtime.head", *(["--standing"] if standing else [])]
-        environment = {"RAY_AUTH_MODE": "token"} | dict(os.environ)
-        environment.pop("RAY_ADDRESS", None)
+        environment = {"RAY_AUTH_MODE": "token"} | {
+            name: os.environ[name] for name in os.environ.keys() - {"RAY_ADDRESS"}
+        }
         with tempfile.TemporaryFile("w+") as errors:
             self._head = subprocess.Popen(
                 command,
@@ -123,7 +125,7 @@ class Cluster:
             )
             assert self._head.stdout
             try:
-                _import_ray(loopback=True)  # while the node starts
+                _import_ray()  # while the node starts
                 address = self._head.stdout.readline().strip()
             except BaseException:
                 self.end()
@@ -155,28 +157,28 @@ def _is_connected() -> bool:
     return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
 
 
-def _import_ray(loopback: bool) -> None:
+def _import_ray() -> None:
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", QUIET["RAY_ENABLE_UV_RUN_RUNTIME_ENV"])
-    if loopback:
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
-    from ray._private import ray_constants
-    from ray._raylet import Config  # type: ignore[attr-defined]
-
-    if loopback:  # Ray reads both settings at import, which the caller may have done long before
-        ray_constants.ENABLE_RAY_CLUSTER = False
-        Config.initialize("")
+    import_module("ray")
 
 
-def _connect(address: str, loopback: bool) -> None:
+def _connect(address: str, ours: bool) -> None:
     if "://" in address:
         raise AccError(f"{address} is a Ray Client or dashboard address. Give the cluster's own, as host:port or auto.")
     if address != "auto" and not listens(address):
-        raise AccError(
-            f"No Ray cluster listens at {address}. Check the address, or leave it out for a private cluster."
-        )
-    _import_ray(loopback)
+        raise AccError(f"No Ray cluster listens at {address}. Check the address, or leave it out.")
+    _import_ray()
     import ray
+    from ray._private import ray_constants, worker
+    from ray._raylet import Config
 
+    # Ray reads these two settings at import, which the caller may have done long before.
+    if address.startswith("127."):  # else Ray swaps in the machine's outer address, and listens on it
+        ray_constants.ENABLE_RAY_CLUSTER = False
+    if ours:
+        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        Config.initialize("")
+    worker._worker_logs_enabled = False  # Ray would print a page for each death of an actor, which loses nothing
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)

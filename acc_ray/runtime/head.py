@@ -63,7 +63,7 @@ def main() -> None:
             pass
         node.kill_all_processes(check_alive=False, allow_graceful=False)
     except Exception:
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
         raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)

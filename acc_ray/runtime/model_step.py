@@ -42,7 +42,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     try:
         async with owned.limited(allowed):
             try:
-                reply = await kit.backend.reply(prompt, stream and stream.on_text)
+                reply = await kit.backend.reply(prompt, stream.on_text if stream else None)
             finally:
                 if stream:
                     stream.close(keep=reply is None)
@@ -53,7 +53,6 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
         owned.note(_replied(kit, task, reply, round(seconds, 4), ruling))
     else:  # timers round, and the gate must find the budget spent
         owned.note(ev.ModelInterrupted(seconds if owned.interrupted else max(seconds, allowed + 0.001), ruling))
-    return None
 
 
 def _prompt(kit: Kit, task: TaskState, history: Sequence[TaskState]) -> Prompt:
@@ -68,10 +67,10 @@ def _prompt(kit: Kit, task: TaskState, history: Sequence[TaskState]) -> Prompt:
 
 def _replied(kit: Kit, task: TaskState, reply: Reply, seconds: float, ruling: ev.Ruling) -> ev.ModelReplied:
     text, raws = reply.text, reply.calls
-    if not raws and kit.role.tools and (recovered := recover_calls(text)):
-        # Under an output schema, JSON that names none of the tools is the answer.
-        if not kit.role.output or any(raw.tool in kit.role.tool_named for raw in recovered):  # noqa: SIM102
-            text, raws = "", recovered
+    recovered = recover_calls(text) if kit.role.tools and not raws else ()
+    # Under an output schema, JSON that names none of the tools is the answer.
+    if any(not kit.role.output or raw.tool in kit.role.tool_named for raw in recovered):
+        text, raws = "", recovered
     calls = kit.toolbox.calls_of(raws, len(task.turns) + 1, reply.truncated) if raws else ()
     usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, seconds)
     return ev.ModelReplied(text, calls, usage, ruling, reply.truncated)
@@ -91,7 +90,6 @@ async def _recover(owned: Owned, kit: Kit, history: Sequence[TaskState], prompt:
         await owned.commit(end(task, kit.role, "failed", "context_overflow", detail))
     else:
         await owned.commit(end(task, kit.role, "failed", "model_error", str(error)))
-    return None
 
 
 class _Stream:

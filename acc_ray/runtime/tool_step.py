@@ -49,7 +49,6 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
     for outcome in await asyncio.gather(*(_run(owned, kit, *each) for each in cleared), return_exceptions=True):
         if outcome:
             raise outcome
-    return None
 
 
 def _denied(call: ev.Call, ruling: ev.Ruling) -> ev.ToolFinished:

@@ -20,7 +20,7 @@ def finished(
         return ev.ToolFinished(call.id, outcome, content.decode(), None, seconds), []
     start = text[:max_chars].encode(errors="replace").decode()
     if len(content) > MAX_RESULT_BYTES:
-        note = f"[{call.tool} ran and returned {len(content):,} bytes. The limit is {MAX_RESULT_BYTES:,}: the rest is lost.]"
+        note = f"[{call.tool} ran, but its result is over {MAX_RESULT_BYTES:,} bytes. All but its start is lost.]"
         return ev.ToolFinished(call.id, outcome, f"{note}\n{start}", None, seconds), []
     digest = artifact_digest(content)
     note = f"[Long result. {_page_note(digest, 0, max_chars, len(text))}]"

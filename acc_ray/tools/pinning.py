@@ -15,12 +15,9 @@ from acc_ray.tools.tool import Tool, schema_of
 
 def pin(role: Role, default_model: Model, store: CodeStore) -> PinnedRole:
     try:
-        return PinnedRole(
-            **dict(role)
-            | {"tools": [_pin_tool(_imported(tool), store) for tool in role.tools]}
-            | {"model": _pin_model(role.model or default_model)}
-            | _pin_output(_imported(role.output), store)
-        )
+        tools = [_pin_tool(_imported(tool), store) for tool in role.tools]
+        pinned = _pin_output(_imported(role.output), store) | {"tools": tools}
+        return PinnedRole(**dict(role) | pinned | {"model": _pin_model(role.model or default_model)})
     except BadInput as error:
         raise BadInput(f"Role {role.name!r}: {error}") from None
 
@@ -42,12 +39,12 @@ def _imported(thing: Any) -> Any:
 def _pin_tool(tool: Any, store: CodeStore) -> ToolSpec:
     if not isinstance(tool, Tool):
         raise BadInput(f'{getattr(tool, "__name__", tool)!r} is not a tool. Put @acc.tool(effect="...") above it.')
-    return ToolSpec(**dict(tool.spec) | {"code": store.save(tool)})
+    return tool.spec.but(code=store.save(tool))
 
 
 def _pin_model(model: Model) -> Model:
     if model.backend == "embedded" and model.model and (folder := Path(model.model).expanduser()).is_dir():
-        return Model(**dict(model) | {"model": str(folder.resolve())})
+        return model.but(model=str(folder.resolve()))
     return model
 
 

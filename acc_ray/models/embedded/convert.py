@@ -26,7 +26,7 @@ class _Weights:
         if entry["dtype"] != "BF16":
             raise ValueError(f"its weights are {entry['dtype']}, not BF16")
         halves = self._data[slice(*entry["data_offsets"])].view("<u2")
-        return np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(entry["shape"])
+        return np.asarray(np.left_shift(halves, 16, dtype=np.uint32).view(np.float32).reshape(entry["shape"]))
 
 
 class _Graph:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read at import
-import onnxruntime  # noqa: E402
+import onnxruntime
 
 CACHED_SEQUENCES = 4
 MAX_THREADS = 8

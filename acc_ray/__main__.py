@@ -1,0 +1,3 @@
+from acc_ray.cli.main import main
+
+main()

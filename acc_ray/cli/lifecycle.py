@@ -1,0 +1,101 @@
+"""`init`, `up`, `down` and `models pull`."""
+
+import signal
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import acc_ray as acc
+from acc_ray.cli.output import say
+from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
+
+_CONFIG = """\
+agent:
+  collective_id: {name}
+
+# With no `llm`, the embedded model runs on this machine's processor. For a server:
+# llm:
+#   backend: openai_compat
+#   base_url: http://127.0.0.1:8000/v1
+#   model: your-model
+#   api_key_env: LLM_API_KEY
+
+# Every role under roles/ starts, unless you list some:
+# agents:
+#   - role: assistant
+#     replicas: 2
+"""
+
+
+def init(folder: Annotated[Path, typer.Argument(help="Where to put the project.")] = Path()) -> None:
+    """Write acc-config.yaml and a first role."""
+    import os
+
+    from acc_ray.config.project import CONFIG_NAME, DEFAULT_ROLE, checked_collective
+    from acc_ray.config.settings import DEFAULT_COLLECTIVE
+    from acc_ray.shipped import SHIPPED
+
+    role = Path("roles", DEFAULT_ROLE, "role.yaml")
+    name = checked_collective(os.environ.get("ACC_COLLECTIVE_ID") or DEFAULT_COLLECTIVE)
+    for path, text in (
+        (folder / CONFIG_NAME, _CONFIG.format(name=name)),
+        (folder / role, (SHIPPED / role).read_text()),
+    ):
+        if path.exists():
+            say(f"Kept {path}")
+            continue
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise BadInput(f"{path} cannot be written: {error.strerror}. Choose another folder.") from None
+        say(f"Wrote {path}")
+    say(f'Next, in that folder: acc run {DEFAULT_ROLE} "Say hello"')
+
+
+def up(
+    foreground: Annotated[bool, typer.Option("--foreground", help="Stay until SIGTERM, as systemd expects.")] = False,
+    drain: Annotated[float, typer.Option(min=0, help="Seconds that running tasks get at SIGTERM.")] = 30,
+) -> None:
+    """Start the collective, or apply changed files to it."""
+    ending = threading.Event()
+    if foreground:
+        signal.signal(signal.SIGTERM, lambda *_: ending.set())
+    team = acc.start(standing=not foreground)
+    status = team.status()
+    say(f"{team.name} is up on {status.cluster}, with {', '.join(agent.id for agent in status.agents) or 'no agents'}.")
+    if not foreground:
+        return team.close()
+    signal.signal(signal.SIGINT, lambda *_: ending.set())
+    while not ending.wait(1):
+        if not (status := team.status()).running:
+            team.close()
+            if not status.lost:
+                return say(f"{team.name} was stopped.")
+            raise AccError(f"The Ray cluster of {team.name} has gone. Its tasks go on at the next start.")
+    team.stop(drain)
+    return say(f"{team.name} is down.")
+
+
+def down(drain: Annotated[float, typer.Option(min=0, help="Seconds that running tasks get.")] = 30) -> None:
+    """Stop the collective. Open tasks go on at its next start."""
+    try:
+        team = acc.connect()
+    except (NotRunning, NotFound):
+        return say("The collective is not running.")
+    team.stop(drain)
+    return say(f"{team.name} is down.")
+
+
+def pull(
+    model: Annotated[str | None, typer.Argument(help="A SmolLM2 Instruct repository or folder.")] = None,
+    to: Annotated[Path | None, typer.Option(help="Also copy it here, for a machine that is offline.")] = None,
+) -> None:
+    """Download and convert the embedded model."""
+    from acc_ray.config.project import Project
+    from acc_ray.models.embedded.files import prepare
+
+    configured = Project.load().model()
+    say(str(prepare(model or (configured.model if configured.backend == "embedded" else None), to)))

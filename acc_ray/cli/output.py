@@ -1,0 +1,51 @@
+"""Everything that the commands print passes through here, so that no text can steer the terminal."""
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from acc_ray.core.display import Table
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    from acc_ray.core.display import inert
+
+    print(inert(text), end=end, flush=True)
+
+
+def note(text: str) -> None:
+    from acc_ray.core.display import inert
+
+    print(inert(text), file=sys.stderr, flush=True)
+
+
+def say_json(value: object, indent: int = 2) -> None:
+    import msgspec
+
+    from acc_ray.core.display import plain
+
+    say(msgspec.json.format(msgspec.json.encode(value, enc_hook=plain), indent=indent).decode())
+
+
+def show(tables: Iterable["Table"]) -> None:
+    from rich.console import Console
+    from rich.table import Table as Drawn
+    from rich.text import Text
+
+    from acc_ray.core.display import inert
+
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    for number, table in enumerate(table for table in tables if table.rows):
+        drawn = Drawn(box=None, show_header=bool(table.columns), padding=(0, 0, 0, 2))
+        for heading in table.columns or ("", ""):
+            drawn.add_column(heading, overflow="fold")
+        for row in table.cells():
+            drawn.add_row(*map(Text, row))
+        with console.capture() as capture:
+            console.print(Text("\n" * bool(number) + inert(table.title), "bold"), drawn)
+        print("\n".join(line.rstrip() for line in capture.get().splitlines()))

@@ -1,0 +1,148 @@
+"""`run`, `map`, `result` and `cancel`."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import acc_ray as acc
+from acc_ray.cli.output import AsJson, note, say, say_json
+from acc_ray.core.errors import NotFound, NotRunning
+
+if TYPE_CHECKING:
+    from acc_ray.client.collective import MapOptions
+
+Role = Annotated[str, typer.Argument(help="The role that does the work.")]
+TaskId = Annotated[str, typer.Argument(metavar="TASK")]
+Principal = Annotated[str | None, typer.Option(help="On whose behalf.")]
+Mode = Annotated[str | None, typer.Option(help="Narrow the role's mode: PLAN, ASK_PERMISSIONS or ACCEPT_EDITS.")]
+Untrusted = Annotated[bool, typer.Option("--untrusted", help="The input taints the task.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait through approvals instead of exiting.")]
+
+
+def run(
+    role: Role,
+    input: Annotated[str, typer.Argument(help="The text, or - for standard input.")],
+    id: Annotated[str | None, typer.Option(help="The same id and input give the same task, done once.")] = None,
+    session: Annotated[str | None, typer.Option(help="Continue this conversation.")] = None,
+    principal: Principal = None,
+    mode: Mode = None,
+    untrusted: Untrusted = False,
+    wait: Wait = False,
+    as_json: AsJson = False,
+) -> None:
+    """Do one task and print its answer."""
+    from acc_ray.client.channel import new_id
+    from acc_ray.core.values import MAX_INPUT_BYTES, checked_input
+
+    text = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1).decode(errors="surrogateescape") if input == "-" else input
+    task_id, options = new_id() if id is None else id, _options(principal, mode, untrusted)
+    checked_input(text)
+
+    def work(team: "acc.Collective") -> int:
+        task = team.submit(role, text, id=task_id, session=session, **options)
+        try:
+            return _report(task, wait, as_json)
+        except KeyboardInterrupt:
+            task.cancel()
+            note(f"Task {task.id} is {task.state}.")
+            raise
+
+    raise typer.Exit(_with_agents(role, work))
+
+
+def map_file(
+    role: Role,
+    file: Annotated[Path, typer.Argument(help="CSV, JSON Lines or Parquet.")],
+    column: Annotated[str, typer.Option(help="The column that holds each task's input.")],
+    output: Annotated[Path, typer.Option(help="Gets every row with its result; the ending picks the format.")],
+    concurrency: Annotated[int, typer.Option(min=1, max=10_000, help="Tasks in flight.")] = 64,
+    name: Annotated[str | None, typer.Option(help="The batch's name. A new name does every row afresh.")] = None,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Reopen rows that failed before.")] = False,
+    principal: Principal = None,
+    mode: Mode = None,
+    untrusted: Untrusted = False,
+) -> None:
+    """Do one task for each row of a file. Run it again to resume."""
+    from acc_ray.client.map_file import FileJob
+
+    job, options = FileJob.read(role, file, column, output, name), _options(principal, mode, untrusted)
+
+    def work(team: "acc.Collective") -> int:
+        batch = team.map(role, job.inputs.values(), ids=job.inputs, name=job.name, concurrency=concurrency, **options)
+        job.write(batch.retry_failed(concurrency) if retry_failed else batch)
+        empty = f", {count} skipped as empty" if (count := job.ids.count(None)) else ""
+        say(f"Wrote {output}: {batch.summary()}{empty}.")
+        if batch.reused:
+            note(f"{batch.reused} rows had ended in an earlier run. To do them afresh, give a new --name.")
+        if first := next((result for result in batch if result.state != "completed"), None):
+            advice = "See `acc oversight`, then run this again" if first.state == "waiting" else "Try --retry-failed"
+            note(f"Task {first.task_id} is {first.state}. {first.detail} {advice}.")
+        return 1 if first else 0
+
+    raise typer.Exit(_with_agents(role, work))
+
+
+def result(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Print a task's answer. An open task is seen through first."""
+    task = acc.connect(attach=False).task(task_id)
+    if task.state in ("accepted", "running", "waiting"):
+        raise typer.Exit(_with_agents(None, lambda team: _report(team.task(task_id), wait, as_json)))
+    raise typer.Exit(_report(task, wait, as_json))
+
+
+def cancel(task_id: TaskId) -> None:
+    """Cancel a task and close its approvals."""
+    task = acc.connect(attach=False).task(task_id)
+    task.cancel()
+    later = task.state in ("accepted", "running", "waiting")
+    say(f"Task {task.id} is {task.state}" + (", and will end as cancelled." if later else "."))
+
+
+def _options(principal: str | None, mode: str | None, untrusted: bool) -> "MapOptions":
+    from acc_ray.core.roles import checked_mode
+
+    return {"principal": principal, "mode": mode and checked_mode(mode), "untrusted": untrusted}
+
+
+def _with_agents(role: str | None, work: Callable[["acc.Collective"], int]) -> int:
+    """Use the running collective, else start it for the duration. Work has fixed ids, so it can begin twice."""
+    from acc_ray.config.project import Project
+
+    try:
+        known = acc.connect(attach=False)
+    except NotFound:
+        known = None
+    if known and known.status().running:
+        with known, suppress(NotRunning):  # it was another command's, and ended with that one
+            return work(known)
+    project = Project.load()
+    names = project.role_names()
+    if role and role not in names and not (known and role in known.roles() and not project.has_role(role)):
+        names.append(role)
+    with acc.start(roles=names) as team:
+        return work(team)
+
+
+def _report(task: "acc.Task", wait: bool, as_json: bool) -> int:
+    printed = ""
+    with suppress(acc.TaskError, acc.TaskWaiting):
+        try:
+            for text in task.stream(wait=wait):
+                say(printed := "" if as_json else text, end="")
+        finally:
+            if printed and not printed.endswith("\n"):
+                say()
+    found = task.peek()
+    if as_json:
+        say_json(found)
+    try:
+        task.checked(found)
+    except acc.TaskWaiting as waiting:
+        note(f"{waiting}\nSee `acc oversight`. Afterwards, `acc result {task.id}` prints the answer.")
+    except acc.TaskError as error:
+        note(str(error))
+    return {"completed": 0, "cancelled": 130}.get(found.state, 1)
