@@ -10,7 +10,7 @@ from acc_ray.core.decisions import Action
 from acc_ray.core.roles import Model, PinnedRole, ToolSpec
 from acc_ray.core.rules import Rule
 from acc_ray.core.task import begin
-from acc_ray.governance.gate import Gate
+from acc_ray.governance.gate import Gate, gate_input
 from acc_ray.governance.wasm import Policy
 
 
@@ -36,7 +36,7 @@ CASES = {
 }
 
 
-def measure(rounds=9, decisions=2000):
+def measure(rounds=9, decisions=2048, together=1):
     gate = Gate(Policy.load(), ROLE, Control())
     task = begin("t", ev.TaskAccepted(ev.Request("clerk", "Please look up k17")))
     figures = {}
@@ -44,8 +44,10 @@ def measure(rounds=9, decisions=2000):
         times = []
         for _ in range(rounds):
             began = time.perf_counter()
-            for _ in range(decisions):
-                ruling = gate.decide(action, task, False, time.time())
+            for _ in range(decisions // together):
+                ruling, *_ = gate.decide_all(
+                    [gate_input(ROLE, action, task, False, time.time()) for _ in range(together)]
+                )
             times.append((time.perf_counter() - began) / decisions * 1e6)
         assert ruling.verdict == verdict, ruling
         figures[name] = round(statistics.median(times), 1)
@@ -53,4 +55,4 @@ def measure(rounds=9, decisions=2000):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))
+    print(json.dumps({"alone": measure(), "16 together": measure(together=16)}, indent=2))

@@ -68,7 +68,7 @@ class _RoleFile(Role):
         }
         short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
         parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())
-        return Role(**merged(from_acc, short) | {"instructions": "\n\n".join(filter(None, parts))})
+        return Role(**merged(from_acc, short)).but(instructions="\n\n".join(filter(None, parts)))
 
 
 def role_paths(folder: Path) -> dict[str, Path]:

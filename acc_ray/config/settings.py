@@ -65,7 +65,7 @@ class Llm(Spec):
         server = {"vllm": self.vllm_inference_url, "llama_stack": self.llama_stack_url}.get(backend)
         url = self.base_url or (server and server.rstrip("/").removesuffix("/v1") + "/v1")
         fields = {name: getattr(self, name) for name in Model.model_fields} | {"backend": backend, "base_url": url}
-        return Model(**{name: value for name, value in fields.items() if value not in (None, "")})
+        return Model().but(**{name: value for name, value in fields.items() if value not in (None, "")})
 
 
 class Compliance(Spec):

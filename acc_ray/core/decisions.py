@@ -1,7 +1,5 @@
 """Durable questions to a person. An answer is signed, and bound to the digest of what the person saw."""
 
-from dataclasses import dataclass
-
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
@@ -15,8 +13,7 @@ ANSWERS_OF_A_PERSON: dict[ev.DecisionKind, tuple[ev.Answer, ...]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Action:
+class Action(ev.Value, frozen=True):
     """Something that a task is about to do, as the gate and a reviewer see it."""
 
     kind: str  # "input" (a model call), "tool" or "output"

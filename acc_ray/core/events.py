@@ -73,7 +73,7 @@ class Request(Value, frozen=True):
 class _Event(Value, frozen=True, tag_field="kind"):
     @property
     def kind(self) -> str:
-        return str(self.__struct_config__.tag)
+        return _KINDS[type(self)]
 
 
 # Control events. Each one raises the control version.
@@ -241,6 +241,7 @@ TaskEvent = (
 )
 Event = ControlEvent | TaskEvent
 
+_KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode
 decode_event = msgspec.json.Decoder(Event).decode
 

@@ -1,7 +1,6 @@
 """Prompts, derived from task state. Messages have the shape of OpenAI's chat API, which most servers speak."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 from acc_ray.core.events import Value
@@ -16,8 +15,7 @@ CHARS_PER_TOKEN = 3  # cautious for English prose
 SHORTEST_RESULT = 200
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Value, frozen=True):
     messages: list[Message]
     tools: Sequence[ToolSpec] = ()
     schema: JsonObject | None = None  # of the answer

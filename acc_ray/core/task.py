@@ -46,6 +46,7 @@ class TaskState(Value, frozen=True):
     taint: tuple[str, ...] = ()
     usage: ev.Usage = ev.Usage()
     spent: ev.Usage = ev.Usage()  # of the budget, which a retry renews
+    has_artifacts: bool = False
     streamed: str = ""
     max_chars: int | None = None
     just_shrunk: bool = False
@@ -100,6 +101,7 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.ToolFinished():
             # Calls of one turn run side by side, but each is charged in full.
             task = _spend(task, ev.Usage(seconds=event.seconds))
+            task = replace(task, has_artifacts=True) if event.artifact else task
             call = _find(task, event.call)
             return _put(task, replace(call, status=event.outcome, text=event.text, artifact=event.artifact))
         case ev.TaskEnded():

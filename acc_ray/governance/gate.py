@@ -1,5 +1,7 @@
 """The gate: (action, task) -> allow, ask or deny, with the rules that said so."""
 
+import asyncio
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 import msgspec
@@ -54,27 +56,47 @@ class _Found(msgspec.Struct, gc=False):
     result: _Decision
 
 
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(tuple[_Found]).decode  # exactly one well-typed result, or an error
+_decode = msgspec.json.Decoder(tuple[_Found]).decode_lines  # exactly one well-typed result each, or an error
 
 
 class Gate:
     """For one role at one control version."""
 
     def __init__(self, policy: Policy, role: PinnedRole, control: Control) -> None:
-        self._policy, self._role, self._version = policy, role, control.version
+        self._policy, self._version = policy, control.version
         self._data = gate_data(role, stopped=control.stop is not None)
         self._instance: Instance | None = None
+        self._queue: list[tuple[GateInput, asyncio.Future[ev.Ruling]]] = []
 
-    def decide(self, action: Action, task: TaskState, approved: bool, now: float) -> ev.Ruling:
+    def decide(self, given: GateInput) -> asyncio.Future[ev.Ruling]:
+        """The questions of one turn of the event loop share one call into WASM."""
+        loop = asyncio.get_running_loop()
+        if not self._queue:
+            loop.call_soon(self._decide_queue)
+        self._queue.append((given, ruling := loop.create_future()))
+        return ruling
+
+    def decide_all(self, inputs: Sequence[GateInput]) -> list[ev.Ruling]:
         try:
             self._instance = self._instance or Instance(self._policy, self._data)
-            encoded = _encode(gate_input(self._role, action, task, approved, now))
-            decision = _decode(self._instance.evaluate("acc/decision", encoded))[0].result
+            results = _decode(self._instance.evaluate("acc/decision", inputs))
+            return [
+                ev.Ruling(found.result.verdict, found.result.rules, given.now / 1000, self._version)
+                for given, (found,) in zip(inputs, results, strict=True)
+            ]
         except Exception as error:  # noqa: BLE001 - any error is a denial, and the ruling is journaled
             self._instance = None
-            return ev.Ruling("deny", (ERROR,), now, self._version, f"{type(error).__name__}: {error}")
-        return ev.Ruling(decision.verdict, decision.rules, now, self._version)
+            if len(inputs) > 1:  # of the input that caused it, and of no other
+                return [self.decide_all([given])[0] for given in inputs]
+            return [
+                ev.Ruling("deny", (ERROR,), inputs[0].now / 1000, self._version, f"{type(error).__name__}: {error}")
+            ]
+
+    def _decide_queue(self) -> None:
+        queue, self._queue = self._queue, []
+        for (_, waiting), ruling in zip(queue, self.decide_all([given for given, _ in queue]), strict=True):
+            if not waiting.cancelled():
+                waiting.set_result(ruling)
 
 
 def gate_input(role: PinnedRole, action: Action, task: TaskState, approved: bool, now: float) -> GateInput:
@@ -122,7 +144,7 @@ def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
 def check_patterns(policy: Policy, role: PinnedRole) -> None:
     for rule in role.rules:
         for pattern in (tests["matches"] for tests in rule.when.values() if "matches" in tests):
-            found = Instance(policy, {}).evaluate("acc/valid_pattern", _encode(pattern))
+            found = Instance(policy, {}).evaluate("acc/valid_pattern", [pattern])
             if msgspec.json.decode(found) != [{"result": True}]:
                 raise BadInput(
                     f"Rule {rule.id!r} of role {role.name!r}: {pattern!r} is not an RE2 pattern. "

@@ -1,6 +1,7 @@
 """A host for Rego compiled to WASM (OPA's ABI 1.2 and up)."""
 
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
@@ -20,27 +21,39 @@ PAGE_BYTES = 65_536
 MAX_MEMORY_BYTES = 512 * 2**20
 FUEL = 5 * 10**9  # a few seconds at most
 
-# Each parameter or result of a call costs wasmtime-py about 15 microseconds, so this shim has none: it reads the
-# entry point and the input's length from a block of memory, and writes back the result's address and length.
+# A call into WASM costs wasmtime-py 15 microseconds, and as much again for each parameter. So this shim has none,
+# and evaluates many inputs. The block holds the entry point and the end of the inputs, which follow it, one a line.
+# The results go behind the inputs, one a line, and their end replaces that of the inputs.
 _SHIM = """
 (module
   (import "env" "memory" (memory 2))
   (import "env" "block" (global $block i32))
   (import "env" "data" (global $data i32))
   (import "env" "opa_eval" (func $eval (param i32 i32 i32 i32 i32 i32 i32) (result i32)))
-  (func (export "run") (local $input i32) (local $length i32) (local $result i32) (local $end i32)
-    (local.set $input (i32.add (global.get $block) (i32.const 8)))
-    (local.set $length (i32.load offset=4 (global.get $block)))
-    (local.set $end (local.tee $result (call $eval
-      (i32.const 0) (i32.load (global.get $block)) (global.get $data) (local.get $input) (local.get $length)
-      (i32.and (i32.add (i32.add (local.get $input) (local.get $length)) (i32.const 15)) (i32.const -8))
-      (i32.const 0))))
+  (func $length (param $start i32) (param $stop i32) (result i32) (local $at i32)
+    (local.set $at (local.get $start))
     (loop $scan
-      (if (i32.load8_u (local.get $end))
-        (then (local.set $end (i32.add (local.get $end) (i32.const 1))) (br $scan))))
-    (i32.store (global.get $block) (local.get $result))
-    (i32.store offset=4 (global.get $block) (local.get $end))))
+      (if (i32.ne (i32.load8_u (local.get $at)) (local.get $stop))
+        (then (local.set $at (i32.add (local.get $at) (i32.const 1))) (br $scan))))
+    (i32.sub (local.get $at) (local.get $start)))
+  (func (export "run") (local $in i32) (local $end i32) (local $out i32) (local $size i32) (local $result i32)
+    (local.set $in (i32.add (global.get $block) (i32.const 8)))
+    (local.set $out (local.tee $end (i32.load offset=4 (global.get $block))))
+    (loop $each
+      (local.set $size (call $length (local.get $in) (i32.const 10)))
+      (local.set $result (call $eval
+        (i32.const 0) (i32.load (global.get $block)) (global.get $data) (local.get $in) (local.get $size)
+        (i32.and (i32.add (local.get $out) (i32.const 15)) (i32.const -8))  ;; the heap starts afresh each time
+        (i32.const 0)))
+      (local.set $in (i32.add (local.get $in) (i32.add (local.get $size) (i32.const 1))))
+      (local.set $size (call $length (local.get $result) (i32.const 0)))
+      (memory.copy (local.get $out) (local.get $result) (local.get $size))
+      (local.set $out (i32.add (local.get $out) (i32.add (local.get $size) (i32.const 1))))
+      (i32.store8 (i32.sub (local.get $out) (i32.const 1)) (i32.const 10))
+      (br_if $each (i32.lt_u (local.get $in) (local.get $end))))
+    (i32.store offset=4 (global.get $block) (local.get $out))))
 """
+_encode_lines = msgspec.json.Encoder().encode_lines
 _BLOCK = struct.Struct("<II")
 
 
@@ -107,21 +120,22 @@ class Instance:
         self._run: Any = shim.exports(store)["run"]
         self._view = self._look()
 
-    def evaluate(self, entry_point: str, input: bytes) -> bytes:
-        """The JSON result set, which is empty if the rule is undefined."""
+    def evaluate(self, entry_point: str, inputs: Sequence[object]) -> bytes:
+        """A line of JSON for each of one or more inputs: its result set, which is empty if the rule is undefined."""
+        lines = _encode_lines(inputs)
         start = self._block + _BLOCK.size
-        end = start + len(input)
+        end = start + len(lines)
         try:
             if end + PAGE_BYTES > len(self._view):
-                self._memory.grow(self._store, len(input) // PAGE_BYTES + 2)
+                self._memory.grow(self._store, len(lines) // PAGE_BYTES + 2)
                 self._view = self._look()
-            _BLOCK.pack_into(self._view, self._block, self._entry_points[entry_point], len(input))
-            self._view[start:end] = input
+            _BLOCK.pack_into(self._view, self._block, self._entry_points[entry_point], end)
+            self._view[start:end] = lines
             self._store.set_fuel(FUEL)
             self._run(self._store)
         except (wasmtime.Trap, wasmtime.WasmtimeError, KeyError) as error:
             raise PolicyError(f"The policy failed: {str(error).strip().splitlines()[-1].strip()}") from None
-        start, end = _BLOCK.unpack_from(self._view, self._block)
+        start, end = end, _BLOCK.unpack_from(self._view, self._block)[1]
         if end > len(self._view):  # the policy grew its memory, which never moves
             self._view = self._look()
         return bytes(self._view[start:end])

@@ -32,8 +32,9 @@ class Write:
     def __post_init__(self) -> None:
         # Done here, so that none of it happens under the lock.
         self.bodies = []
+        random = os.urandom(chain.SALT_BYTES * len(self.events))
         for event in self.events:
-            salt, body = os.urandom(chain.SALT_BYTES), ev.encode_event(event)
+            salt, random, body = random[: chain.SALT_BYTES], random[chain.SALT_BYTES :], ev.encode_event(event)
             self.bodies.append((chain.body_digest(salt, body), salt, body))
 
 
@@ -64,14 +65,14 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
     if rows:
         rows[-1][7] = key.sign(chain.commit_message(link))
         tables.head.seq, tables.head.hash = seq, link
-        db.write_many(f"INSERT INTO events VALUES ({marks(10)})", rows)
+        db.insert("INSERT INTO events VALUES {rows}", rows)
         db.query(_SET_HEAD, astuple(tables.head))
         if tasks := [astuple(row) for id, row in tables.tasks.items() if row is not tasks_before.get(id)]:
-            db.write_many(upsert("tasks", TaskRow, _TASK_PROGRESS), tasks)
+            db.insert(upsert("tasks", TaskRow, _TASK_PROGRESS), tasks)
         if decisions := [astuple(row) for id, row in tables.decisions.items() if row is not decisions_before.get(id)]:
-            db.write_many(upsert("decisions", DecisionRow), decisions)
+            db.insert(upsert("decisions", DecisionRow), decisions)
         if tables.control:
-            db.write_many(upsert("control", ControlRow), map(astuple, tables.control.values()))
+            db.insert(upsert("control", ControlRow), [astuple(row) for row in tables.control.values()])
     return Receipt(tables.head.control, refusals)
 
 

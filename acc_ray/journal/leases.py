@@ -45,14 +45,14 @@ class Leases:
         with self._db.transaction() as db:
             if not db.query("SELECT 1 FROM leases WHERE id = ? AND holder = ?", [CLUSTER, lease.holder]):
                 db.query("DELETE FROM leases")
-            db.query(upsert("leases", Lease, ("expires_at",)), astuple(lease))
+            db.insert(upsert("leases", Lease, ("expires_at",)), [astuple(lease)])
 
     def take(self, lease: Lease, cluster: str) -> None:
         """Succeed any earlier incarnation."""
         with self._db.transaction() as db:
             if not db.query("SELECT 1 FROM leases WHERE id = ? AND holder = ?", [CLUSTER, cluster]):
                 raise Fenced("The collective was stopped, or another Ray cluster holds it now.")
-            db.query(upsert("leases", Lease), astuple(lease))
+            db.insert(upsert("leases", Lease), [astuple(lease)])
 
     def renew(self, holder: str, cluster: str) -> None:
         """Every actor renews the cluster's lease with its own, so it lasts while any of them lives."""

@@ -89,7 +89,7 @@ def upsert(table: str, row_type: type[Struct], changing: tuple[str, ...] = ()) -
     """Naming only the columns that can change spares the indexes on the others."""
     columns = row_type.__struct_fields__
     updates = ", ".join(f"{column} = excluded.{column}" for column in changing or columns[1:])
-    return f"INSERT INTO {table} VALUES ({marks(len(columns))}) ON CONFLICT (id) DO UPDATE SET {updates}"
+    return f"INSERT INTO {table} VALUES {{rows}} ON CONFLICT (id) DO UPDATE SET {updates}"
 
 
 _T = TypeVar("_T")

@@ -4,21 +4,26 @@ import fcntl
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from acc_ray.core.errors import JournalError
 from acc_ray.journal.home import open_private
+from acc_ray.journal.schema import chunks, marks
 
 Row = tuple[Any, ...]
+ROWS_PER_STATEMENT = 64
 
 
 class Connection:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._db = sqlite3.connect(path, timeout=5, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            path, timeout=5, isolation_level=None, check_same_thread=False, cached_statements=400
+        )
 
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         try:
@@ -26,11 +31,11 @@ class Connection:
         except sqlite3.Error as error:
             raise self._failure(error) from None
 
-    def write_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        try:
-            self._db.executemany(sql, rows)
-        except sqlite3.Error as error:
-            raise self._failure(error) from None
+    def insert(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        """`{rows}` in the statement stands for many at once: `executemany` would wait for the GIL after each."""
+        for some in chunks(rows, ROWS_PER_STATEMENT):
+            values = ",".join([f"({marks(len(some[0]))})"] * len(some))
+            self.query(sql.format(rows=values), [*chain.from_iterable(some)])
 
     @contextmanager
     def transaction(self, begin: str) -> Iterator["Connection"]:

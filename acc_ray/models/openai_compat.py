@@ -5,11 +5,11 @@ import re
 import time
 from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
-from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError, ModelUnavailable
 from acc_ray.core.prompts import OnText, Prompt, Reply
@@ -30,7 +30,7 @@ class _FormatRefused(ModelError):
 class OpenAICompat:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._url = f"{(model.base_url or '').rstrip('/')}/chat/completions"
+        self._url = URL(f"{(model.base_url or '').rstrip('/')}/chat/completions")
         self._session: aiohttp.ClientSession | None = None
         self._takes_schemas = True
         # A stream may run long, so only its silences are timed.
@@ -135,8 +135,7 @@ def _retry_after(response: aiohttp.ClientResponse) -> float | None:
     return min(max(seconds, 0), MAX_RETRY_AFTER)
 
 
-def _proxy(url: str) -> str | None:
+def _proxy(url: URL) -> str | None:
     """Looked up once: aiohttp's own lookup takes a thread on every request."""
-    parts = urlsplit(url)
-    local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-    return None if local or proxy_bypass(parts.netloc) else getproxies().get(parts.scheme)
+    local = url.host in ("localhost", "127.0.0.1", "::1")
+    return None if local or proxy_bypass(url.host or "") else getproxies().get(url.scheme)

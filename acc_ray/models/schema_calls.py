@@ -1,6 +1,6 @@
 """Tool calls for a model that has none of its own: its reply is JSON under a schema that allows only valid calls."""
 
-import dataclasses
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -9,19 +9,17 @@ from acc_ray.core.roles import ToolSpec
 from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class SchemaCalls:
     backend: Backend
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         messages = _without_tool_roles(prompt.messages)
         if not prompt.tools:
-            return await self.backend.reply(dataclasses.replace(prompt, messages=messages), on_text)
+            return await self.backend.reply(replace(prompt, messages=messages), on_text)
         system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
         messages.insert(0, {"role": "system", "content": system + _instructions(prompt)})
-        reply = await self.backend.reply(
-            dataclasses.replace(prompt, messages=messages, tools=(), schema=_schema(prompt))
-        )
+        reply = await self.backend.reply(replace(prompt, messages=messages, tools=(), schema=_schema(prompt)))
         try:
             found = parse_json(reply.text)
         except ValueError:
@@ -79,7 +77,8 @@ def _moved(schema: Json, root: str) -> Json:
 
 
 def _without_tool_roles(messages: list[Message]) -> list[Message]:
-    plain, tool_of = [], {}
+    plain: list[Message] = []
+    tool_of: dict[str, str] = {}
     for message in messages:
         if message["role"] == "tool":
             text = f"Result of {tool_of[message['tool_call_id']]}: {message['content']}"

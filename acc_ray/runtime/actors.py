@@ -34,6 +34,8 @@ class _Shell:
         _log_to_home(site, member.name)
         self._inner = self._open(RayHost(site, namespace), member)
         gc.freeze()  # the imports are most of the heap, and full collections need not walk them
+        gc.set_threshold(50_000)
+        sys.setswitchinterval(0.001)  # the journal's thread waits for the GIL while it holds the write lock
 
     def _open(self, host: "RayHost", member: Member) -> Any:
         """The plain class."""

@@ -155,10 +155,13 @@ class Agent:
         seen, swept, swept_control = 0, 0.0, 0
         while True:
             try:
+                now = time.monotonic()
+                for owned in filter(None, self._held.values()):
+                    owned.tick(now)
                 head = self._journal.head()
                 self._desk.refresh(head.control)
-                if self._suspect or head.control != swept_control or time.monotonic() - swept > SWEEP:
-                    swept, swept_control, seen = time.monotonic(), head.control, 0
+                if self._suspect or head.control != swept_control or now - swept > SWEEP:
+                    swept, swept_control, seen = now, head.control, 0
                     self._sweep(head.control)
                 if head.seq != seen or self._wake.is_set():
                     seen = head.seq

@@ -2,23 +2,24 @@
 
 import secrets
 import time
+from collections.abc import Awaitable
 
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import Action, is_authentic
 from acc_ray.core.steps import Write, doubt_subject, end
 from acc_ray.core.task import CallState, TaskState
-from acc_ray.governance.gate import STOP, reasons
+from acc_ray.governance.gate import STOP, gate_input, reasons
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.presence import is_dead
 
 
-def rule_on(kit: Kit, task: TaskState, action: Action) -> ev.Ruling:
+def rule_on(kit: Kit, task: TaskState, action: Action) -> Awaitable[ev.Ruling]:
     """An approval counts only if the operator signed it for exactly this action."""
     answer = question.answered if (question := task.questions.get(action.subject)) else None
     approved = bool(
         answer and answer.answer == "approved" and is_authentic(kit.control, action.digest(task.id), answer)
     )
-    return kit.gate.decide(action, task, approved, time.time())
+    return kit.gate.decide(gate_input(kit.role, action, task, approved, time.time()))
 
 
 def ask(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:

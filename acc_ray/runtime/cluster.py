@@ -170,7 +170,7 @@ def _connect(address: str, ours: bool) -> None:
     _import_ray()
     import ray
     from ray._private import ray_constants, worker
-    from ray._raylet import Config
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
     # Ray reads these two settings at import, which the caller may have done long before.
     if address.startswith("127."):  # else Ray swaps in the machine's outer address, and listens on it

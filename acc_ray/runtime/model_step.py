@@ -1,6 +1,7 @@
 """The step that calls the model."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Sequence
@@ -26,21 +27,21 @@ BUSY_PAUSE = (2.0, 6.0)  # when a rate-limiting server names none
 
 async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     if delay := owned.desk.reserve_model_call():
-        async with owned.limited(None):
+        with owned.limited(math.inf):
             await asyncio.sleep(delay)
     kit, task = owned.desk.kit, owned.task
     if owned.interrupted or isinstance(kit.loaded, str):
         return
     given = task.request.input
     action = Action("input", "input", "input", {"text": as_text(given), "value": given})
-    ruling = rule_on(kit, task, action)
+    ruling = await rule_on(kit, task, action)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
     prompt = _prompt(kit, task, history)
     stream = _Stream(owned, bool(prompt.tools)) if task.accepted.stream and may_show_early(kit.role) else None
     allowed, began, reply = kit.role.budget.seconds - task.spent.seconds, time.monotonic(), None
     try:
-        async with owned.limited(allowed):
+        with owned.limited(allowed):
             try:
                 reply = await kit.backend.reply(prompt, stream.on_text if stream else None)
             finally:
@@ -51,13 +52,13 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     seconds = time.monotonic() - began
     if reply:
         owned.note(_replied(kit, task, reply, round(seconds, 4), ruling))
-    else:  # timers round, and the gate must find the budget spent
-        owned.note(ev.ModelInterrupted(seconds if owned.interrupted else max(seconds, allowed + 0.001), ruling))
+    else:
+        owned.note(ev.ModelInterrupted(seconds, ruling))
 
 
 def _prompt(kit: Kit, task: TaskState, history: Sequence[TaskState]) -> Prompt:
     role, tools = kit.role, kit.role.tools
-    if any(call.artifact for seen in (task, *history) for call in seen.calls()):
+    if task.has_artifacts or any(earlier.has_artifacts for earlier in history):
         tools = (*tools, kit.toolbox.tools[READ_RESULT].spec)
     messages = conversation(kit.system, [*map(exchange_of, history)], task, room_for(role, task, tools))
     left = role.budget.tokens - task.spent.total_tokens

@@ -26,7 +26,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
     while owned.task.owner:
         try:
             if owned.interrupted:
-                owned.reload()
+                await owned.reload()
             if history is None:
                 history = _history(owned)
             await _step(owned, history, leaving())
@@ -73,7 +73,7 @@ async def _deliver(owned: Owned, kit: Kit, text: str) -> None:
     # Rules read the value's own text: the model's spelling of it could hide a word behind JSON escapes.
     args = {"text": as_text(value), "value": value} if kit.role.output else {"text": text}
     action = Action("output", steps.output_subject(task), "output", args)
-    ruling = rule_on(kit, task, action)
+    ruling = await rule_on(kit, task, action)
     done = [ev.TaskEnded("completed", "done", output=value, ruling=ruling, usage=task.usage)]
     return await owned.commit(
         done if ruling.verdict == "allow" else withhold(kit, task, action, ruling), ruling.control

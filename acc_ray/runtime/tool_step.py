@@ -31,7 +31,7 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
             continue
         spec = kit.role.tool_named.get(call.tool) or kit.toolbox.tools[call.tool].spec
         action = Action("tool", call.id, call.tool, call.args, spec.digest)
-        ruling = rule_on(kit, owned.task, action)
+        ruling = await rule_on(kit, owned.task, action)
         if ruling.verdict == "allow":
             taint = f"tool:{spec.name}" if spec.untrusted_output else None
             events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint))
@@ -70,7 +70,7 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
         allowed = min(allowed, max(kit.role.budget.seconds - task.spent.seconds, 0) + 0.01)
     outcome: ev.Outcome = "error"
     text = None
-    async with owned.limited(allowed, effect=not is_read) as timer:
+    with owned.limited(allowed, effect=not is_read):
         try:
             outcome, text = "ok", await kit.toolbox.run(call.tool, arguments, context, owned.desk.threads)
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
@@ -79,10 +79,12 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
             log.info("Tool %s raised in task %s", call.tool, task.id, exc_info=True)
             text = f"Error: {type(error).__name__}: {error}"
     if text is None:
-        assert timer.expired()
         if owned.interrupted or not is_read:
             return  # the intent stays without an outcome, and the step logic takes it from there
         text = f"Error: {call.tool} gave no result within {allowed:.3g} s."
     seconds = round(time.monotonic() - began, 4)
     event, artifacts = finished(call, outcome, text, seconds, kit.role.setpoints.max_result_chars)
-    await owned.commit([event], artifacts=artifacts)
+    if is_read and not artifacts:  # at worst it is read again, so the model need not wait for the disk
+        owned.note(event)
+    else:
+        await owned.commit([event], artifacts=artifacts)

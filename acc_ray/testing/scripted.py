@@ -69,5 +69,5 @@ def _as_reply(scripted: object) -> Reply:
         case RawCall():
             return Reply(calls=(scripted,))
         case [RawCall(), *_]:
-            return Reply(calls=tuple(scripted))
+            return Reply(calls=tuple(each for each in scripted if isinstance(each, RawCall)))
     return say(scripted)

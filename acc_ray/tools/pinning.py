@@ -16,8 +16,8 @@ from acc_ray.tools.tool import Tool, schema_of
 def pin(role: Role, default_model: Model, store: CodeStore) -> PinnedRole:
     try:
         tools = [_pin_tool(_imported(tool), store) for tool in role.tools]
-        pinned = _pin_output(_imported(role.output), store) | {"tools": tools}
-        return PinnedRole(**dict(role) | pinned | {"model": _pin_model(role.model or default_model)})
+        pinned: JsonObject = {"tools": tools, "model": _pin_model(role.model or default_model)}
+        return PinnedRole(**dict(role) | pinned | _pin_output(_imported(role.output), store))
     except BadInput as error:
         raise BadInput(f"Role {role.name!r}: {error}") from None
 
