@@ -68,9 +68,7 @@ def measure(load, names, rounds, peers):
 def report(load, figures):
     print(f"\n{load.name}\n\n| | version | tasks/s | CPU ms a task | p50 ms |\n|---|---|---|---|---|")
     for name, row in sorted(figures.items(), key=lambda item: -item[1]["tasks_per_s"]):
-        print(
-            f"| {name} | {row['version']} | {row['tasks_per_s']:.0f} | {row['cpu_ms_per_task']:.2f} | {row['p50_ms']:.1f} |"
-        )
+        print("| {} | {version} | {tasks_per_s:.0f} | {cpu_ms_per_task:.2f} | {p50_ms:.1f} |".format(name, **row))
     for label, group in (("framework", PLAIN + DURABLE), ("durable framework", DURABLE)):
         if best := max(figures.keys() & group, key=lambda name: figures[name]["tasks_per_s"], default=None):
             for ours in sorted(figures.keys() & OURS.keys()):

@@ -61,7 +61,7 @@ def write_table(path: Path, rows: Sequence[JsonObject]) -> None:
     else:
         names = list(dict.fromkeys(name for row in rows for name in row))
         writer = csv.writer(text := io.StringIO(), delimiter="\t" if path.suffix.lower() == ".tsv" else ",")
-        writer.writerows([map(_cell, names), *((_cell(row.get(name)) for name in names) for row in rows)])
+        writer.writerows([map(_cell, names), *([_cell(row.get(name)) for name in names] for row in rows)])
         content = text.getvalue().encode()
     try:
         write_private(path, content)

@@ -3,12 +3,15 @@
 It prints its address, and runs until it is terminated or, unless standing, until its standard input closes.
 """
 
+import fcntl
 import os
 import select
 import shutil
 import signal
 import sys
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 QUIET = {
@@ -36,14 +39,14 @@ def main() -> None:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    class QuietNode(Node):
+    class QuietNode(Node):  # type: ignore[misc]
         def start_api_server(self, **_: Any) -> None:
             """Left out: it probes cloud metadata addresses whatever the settings, and takes 200 MB."""
 
     assert hasattr(Node, "start_api_server"), "this release of Ray starts its API server in another way"
     ensure_token_if_auth_enabled(create_token_if_missing=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    folder = tempfile.mkdtemp(prefix="acc-", dir="/tmp")  # private, and short enough for a socket's path
+    folder, _held = _new_folder()
     try:
         parameters = RayParams(
             node_ip_address="127.0.0.1",
@@ -69,6 +72,20 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if os.getpgrp() == os.getpid():  # Ray's helpers would stay another minute
             os.killpg(0, signal.SIGKILL)
+
+
+def _new_folder() -> tuple[str, int]:
+    """A private folder, short enough for a socket's path. It is locked while in use, so a later start can tell
+    which ones a killed node left behind."""
+    for old in Path("/tmp").glob("acc-ray-????????"):
+        with suppress(OSError), (old / "in-use").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(old)
+    folder = tempfile.mkdtemp(prefix="acc-ray-", dir="/tmp")
+    held, name = tempfile.mkstemp(dir=folder)
+    fcntl.flock(held, fcntl.LOCK_EX)
+    Path(name).rename(Path(folder, "in-use"))
+    return folder, held
 
 
 if __name__ == "__main__":

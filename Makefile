@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PATH := $(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test lint policy peers bench constraints
+
+demo: .venv/installed
+	$(BIN)/acc demo
+
+test: .venv/installed
+	$(BIN)/pytest -q
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+policy:
+	policies/build.sh
+
+bench: .venv/installed peers
+	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/chaos.py
+
+peers: .peers/installed
+
+constraints: .venv/installed
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-header --no-annotate \
+		--output-file constraints.txt pyproject.toml
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "acc-ray needs Python 3.11+: set PYTHON.")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .peers/main
+	.peers/main/bin/pip install --quiet --requirement benchmarks/peers.txt
+	$(PYTHON) -m venv .peers/crewai
+	.peers/crewai/bin/pip install --quiet crewai==1.15.44 uvloop==0.24.0
+	touch $@
