@@ -46,14 +46,17 @@ width_to_run := {"read": 0, "edit": 2, "write": 3}
 
 tool := data.role.tools[input.tool] if input.kind == "tool"
 
-needs_a_person if {
-	tool
-	not tool.risk in {"low", "medium"}
+granted if {
+	tool.effect in {"read", "edit", "write"}
+	tool.risk in {"low", "medium", "high", "critical"}
+	is_boolean(tool.network)
 }
+
+needs_a_person if tool.risk in {"high", "critical"}
 
 denials contains "A-grant" if {
 	input.kind == "tool"
-	not width_to_run[tool.effect]
+	not granted
 }
 
 denials contains "A-plan" if {

@@ -31,7 +31,9 @@ def recover_calls(text: str) -> tuple[RawCall, ...]:
 def may_become_calls(text: str) -> bool:
     """Whether a reply that starts so might turn out to be calls, and so should not be streamed yet."""
     rest = text[_skip_wrapping(text, 0) :]
-    return rest[:1] in ("", "{") or (len(rest) < len("<|python_tag|>") and rest[0] in "<`")
+    return rest.startswith("{") or any(
+        mark.startswith(rest) for mark in ("```", "json", "<tool_call>", "<|python_tag|>")
+    )
 
 
 def _skip_wrapping(text: str, position: int) -> int:

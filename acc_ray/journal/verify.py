@@ -152,10 +152,10 @@ class _Audit:
                     raise _Bad(seq, "the operator did not sign this answer")
 
     def finish(self, seals: Sequence[Seal], stored: Tables) -> None:
-        if self.signed < self.seq:
-            raise _Bad(self.signed + 1, "its commit has no signature")
         if self.seq < max(stored.head.seq, 1):
             raise _Bad(self.seq + 1, f"it is missing: the tail was cut, and the head names event {stored.head.seq}")
+        if self.signed < self.seq:
+            raise _Bad(self.signed + 1, "its commit has no signature")
         for seal in seals:
             if problem := seal.problem(self.journal, self.control.uuid, self.control.keys[ARBITER]):
                 raise _Bad(min(seal.seq, self.seq + 1), problem)

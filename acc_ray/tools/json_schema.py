@@ -1,6 +1,6 @@
 """Outputs that are declared by JSON Schema. Apart, because the library takes 0.2 s to import."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
@@ -20,10 +20,19 @@ def check_schema(schema: JsonObject) -> None:
     for key in schema:
         if key not in _KEYWORDS and not key.startswith(("$", "x-")):
             raise BadInput(f"output is a JSON Schema, which has no keyword {key!r}. {suggest(key, _KEYWORDS)}")
+    if outside := next((ref for ref in _references(schema) if not ref.startswith("#")), None):
+        raise BadInput(f"output refers to {outside!r}, outside itself. Nothing is fetched: put it under $defs.")
     try:
         validator_for(schema, Draft202012Validator).check_schema(schema)
     except SchemaError as error:
         raise BadInput(f"output is not a valid JSON Schema: at {error.json_path}, {error.message}.") from None
+
+
+def _references(schema: Json) -> Iterator[str]:
+    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+        yield schema["$ref"]
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        yield from _references(inner)
 
 
 def checker(schema: JsonObject) -> Callable[[Json], None]:
@@ -34,7 +43,7 @@ def checker(schema: JsonObject) -> Callable[[Json], None]:
         try:
             error = best_match(validator.iter_errors(value))
         except Unresolvable as unresolved:
-            raise ValueError(f"the schema refers outside itself: {unresolved}") from None
+            raise ValueError(f"the schema has a broken reference: {unresolved}") from None
         if error:
             raise ValueError(f"at {error.json_path}, {error.message:.500}")
 

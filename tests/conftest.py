@@ -1,0 +1,79 @@
+import os
+from contextlib import ExitStack
+
+import hypothesis
+import pytest
+from helpers import ChatServer, missing
+from shop import Shop
+
+import acc_ray as acc
+from acc_ray.core.errors import ModelError
+from acc_ray.models.embedded.files import prepare
+from acc_ray.runtime.cluster import Cluster
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def apart_from_the_user(tmp_path, monkeypatch):
+    """No test reads the user's settings, or joins a Ray cluster that they have running."""
+    for name in os.environ.keys() - {"ACC_CACHE"}:
+        if name.startswith("ACC_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def model():
+    return acc.testing.ScriptedModel()
+
+
+@pytest.fixture
+def start(model, home):
+    """Starts an in-process collective with one role, "clerk"."""
+    with ExitStack() as stack:
+
+        def start(*tools, on=model, headless=False, **role):
+            clerk = acc.Role("clerk", tools=tools, **role)
+            team = acc.testing.start([clerk], on, home=home, headless=headless)
+            stack.callback(lambda: team.status().running and team.stop(drain=0))
+            return team
+
+        yield start
+
+
+@pytest.fixture
+def server():
+    with ChatServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """One private Ray cluster for the tests of a module."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", "local")
+        joined = Cluster.join()
+    yield joined
+    joined.leave()
+
+
+@pytest.fixture(scope="session")
+def weights():
+    try:
+        return prepare()
+    except ModelError as error:
+        missing(str(error))
+
+
+@pytest.fixture
+def shop():
+    return Shop()

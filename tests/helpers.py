@@ -1,0 +1,132 @@
+import json
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import acc_ray as acc
+
+ROOT = Path(__file__).parent.parent
+ACC = str(Path(sys.executable).with_name("acc"))
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name, source):
+    return shutil.which(name) or missing(f"{name} is not installed. Get it from {source}.")
+
+
+def until(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def kinds(task):
+    return [record.kind for record in task.events()]
+
+
+def told(model):
+    """What the model last heard from its tools."""
+    return [message["content"] for message in model.prompts[-1].messages if message["role"] == "tool"]
+
+
+def waiting(team, input="go", **options):
+    with pytest.raises(acc.TaskWaiting) as caught:
+        team.run("clerk", input, **options)
+    return caught.value
+
+
+def ending(team, input="go", **options):
+    with pytest.raises(acc.TaskError) as caught:
+        team.run("clerk", input, **options)
+    return caught.value.result
+
+
+def sql(home, statement, *parameters):
+    with closing(sqlite3.connect(home / "journal.db", isolation_level=None)) as db:
+        return db.execute(statement, parameters).fetchall()
+
+
+def cli(*words, code=0, **options):
+    done = subprocess.run([ACC, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def completion(text=None, calls=(), finish="stop"):
+    calls = [{"id": f"id-{name}", "function": {"name": name, "arguments": json.dumps(args)}} for name, args in calls]
+    return {"choices": [{"message": {"content": text, "tool_calls": calls}, "finish_reason": finish}]}
+
+
+def by_habit(request):
+    """Calls the tool that the input names ("refund {...}"), then repeats its result. Else it echoes."""
+    last = request["messages"][-1]
+    name, _, args = last["content"].partition(" ")
+    if last["role"] == "user" and name in [tool["function"]["name"] for tool in request.get("tools", ())]:
+        return completion(calls=[(name, json.loads(args or "{}"))])
+    return completion(f"answer: {last['content']}")
+
+
+class ChatServer(ThreadingHTTPServer):
+    """An OpenAI-compatible server. A scripted reply is a body, or a tuple of status, headers and body."""
+
+    request_queue_size = 256
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.script, self.requests, self.headers, self.times = deque(), [], [], []
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def model(self, **options):
+        return acc.Model("openai_compat", model="m", base_url=self.url, **options)
+
+    def handle_error(self, request, client_address):
+        """Clients are killed on purpose."""
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append(request)
+        server.headers.append(self.headers)
+        server.times.append(time.monotonic())
+        reply = server.script.popleft() if server.script else by_habit
+        reply = reply(request) if callable(reply) else reply
+        status, headers, body = reply if isinstance(reply, tuple) else (200, {}, reply)
+        self.send_response(status)
+        for name, value in ({"Content-Type": "application/json"} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        for piece in body if isinstance(body, list) else [body]:
+            self.wfile.write(piece if isinstance(piece, bytes) else json.dumps(piece).encode())
+            time.sleep(0.03 if isinstance(body, list) else 0)
+
+    def log_message(self, *arguments):
+        pass

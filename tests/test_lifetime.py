@@ -1,0 +1,110 @@
+"""Private clusters in processes of their own: how they begin, whom they talk to, and how they end."""
+
+import os
+import re
+import subprocess
+import sys
+
+import chaos
+import nbclient
+import nbformat
+import psutil
+from helpers import ACC, program, until, write
+
+import acc_ray as acc
+
+SCRIPT = """
+import os, sys, threading
+import acc_ray as acc
+
+LIMIT = 100
+
+@acc.tool(effect="write", risk="high")
+def wire(cents: int) -> str:
+    return f"sent {min(cents, LIMIT)}"
+
+def begin():
+    global team
+    model = acc.Model("openai_compat", model="m", base_url=sys.argv[1])
+    team = acc.start("s", [acc.Role("clerk", tools=[wire])], model, home="home")
+
+thread = threading.Thread(target=begin)  # the cluster must outlive the thread that started it
+thread.start()
+thread.join()
+if len(sys.argv) == 2:
+    try:
+        team.run("clerk", 'wire {"cents": 500}', id="t-1")
+    except acc.TaskWaiting as waiting:
+        print(waiting.decisions[0].id, flush=True)
+    sys.stdin.read()
+else:
+    print(team.approve(sys.argv[2]).result(30).output)
+"""
+
+
+def gone(processes):
+    return not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes)
+
+
+def test_a_private_cluster_ends_with_its_killed_caller_and_an_approval_outlives_both(server, home):
+    command = [sys.executable, write("script.py", SCRIPT), server.url]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
+        decision = first.stdout.readline().strip()
+        family = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    until(lambda: gone(family), timeout=15)
+    assert acc.connect(home=home, attach=False).status().lost
+
+    assert subprocess.check_output([*command, decision], text=True) == "answer: sent 100\n"
+    status = acc.connect(home=home, attach=False).status()
+    assert (status.running, status.lost) == (False, False)
+
+
+def test_the_demo_succeeds_and_touches_loopback_only(weights, tmp_path):
+    trace = tmp_path / "trace"
+    strace = [
+        program("strace", "your distribution"),
+        "-f",
+        "-qq",
+        "--seccomp-bpf",
+        "-e",
+        "connect,bind,sendto",
+        "-o",
+        trace,
+    ]
+    # Only the product's own switches are to count: no variable, and no file in the user's folder.
+    kept = {name: os.environ[name] for name in ("PATH", "RAY_ADDRESS")}
+    environment = kept | {"HOME": str(tmp_path), "ACC_CACHE": str(weights.parent.parent)}
+    done = subprocess.run([*strace, ACC, "demo", "--home", "home"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    places = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert "127.0.0.1" in places
+    assert places <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert (tmp_path / ".ray/auth_token").exists()
+    events = acc.connect(home="home", attach=False).events()
+    assert [r.body.state for r in events if r.kind == "task.ended"] == ["completed"] * 3
+    assert [r.body.answer for r in events if r.kind == "decision.answered"] == ["approved"]
+    assert sum(r.kind == "agent.started" for r in events) == 2
+
+
+def test_a_notebook_makes_blocking_calls_awaits_and_displays(server):
+    cells = [
+        "import acc_ray as acc",
+        '@acc.tool(effect="read")\ndef twice(n: int) -> int:\n    return 2 * n',
+        f'model = acc.Model("openai_compat", model="m", base_url="{server.url}")',
+        'team = acc.start("nb", [acc.Role("clerk", tools=[twice])], model, home="home")',
+        """team.run("clerk", 'twice {"n": 21}')""",
+        """await team.submit("clerk", 'twice {"n": 4}')""",
+        "team.stop()",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    nbclient.NotebookClient(notebook, timeout=120, kernel_name="python3").execute(env=dict(os.environ))
+    assert "answer: 42" in notebook.cells[4].outputs[0].data["text/html"]
+    assert "answer: 8" in notebook.cells[5].outputs[0].data["text/html"]
+
+
+def test_a_kill_of_each_kind_under_load_loses_and_repeats_nothing():
+    counts, faults = chaos.run(["agent", "arbiter", "client", "agent", "cluster"])
+    assert not any(faults.values()), faults
+    assert counts["recoveries"] and counts["approvals"]
