@@ -164,7 +164,7 @@ def run(victims):
         finally:
             rig.client.kill()
             rig.client.wait()
-            team, deadline = start(folder, url), time.monotonic() + 120
+            team, deadline = acc.start("chaos", [], home=folder / "home", config=os.devnull), time.monotonic() + 120
             try:
                 while team.status().tasks.keys() & {"accepted", "running", "waiting"} and time.monotonic() < deadline:
                     answer_decisions(team, folder)

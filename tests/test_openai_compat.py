@@ -123,7 +123,7 @@ json_values = st.recursive(
     lambda inner: (
         st.lists(inner, max_size=2)
         | st.dictionaries(
-            st.sampled_from("choices delta message content tool_calls function arguments usage".split()), inner
+            st.sampled_from(["choices", "delta", "message", "content", "tool_calls", "function", "arguments", "usage"]), inner
         )
     ),
 )

@@ -7,7 +7,7 @@ from acc_ray.client.channel import Channel, operator_name
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import ANSWERS_OF_A_PERSON, asked_digest, sign_answer
 from acc_ray.core.display import Displayed, Table, clock
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import BadInput, Refused
 from acc_ray.core.values import JsonObject, checked_input
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
@@ -62,6 +62,8 @@ def pending(journal: Journal, task_id: str | None = None) -> Decisions:
 def answer(channel: Channel, decision: "str | Decision", choice: str, reason: str, by: str | None) -> str:
     """Raises Refused if the decision is closed. Returns the id of its task."""
     row = channel.journal.decision(decision.id if isinstance(decision, Decision) else str(decision))
+    if row.answer:
+        raise Refused(f"Decision {row.id} is closed: {row.answer}. `acc oversight` lists the open ones.")
     allowed = next((answer for answer in ANSWERS_OF_A_PERSON[row.type] if answer == choice), None)
     if allowed is None:
         how = "approve or reject it" if row.type == "approval" else "resolve it with retry, done or fail"

@@ -1,6 +1,7 @@
 """How a tool or an output class reaches an agent: by import path if it has one, else as a pickle."""
 
 import inspect
+import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
@@ -19,6 +20,7 @@ from acc_ray.journal.chain import artifact_digest
 from acc_ray.tools.tool import Tool
 
 MAX_PICKLE_BYTES = 32 * 2**20
+_LOCALS = "__pydantic_parent_namespace__"
 Loader = Callable[[Code, Sequence[str]], Any]  # code and import roots -> a tool, function or class
 
 
@@ -26,6 +28,15 @@ class CodeStore(Protocol):
     artifacts: list[bytes]
 
     def save(self, thing: Any) -> Code: ...
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, thing: Any) -> Any:
+        reduced = super().reducer_override(thing)
+        # A pydantic class keeps every local of the function that defined it, and those must not reach the journal.
+        if inspect.isclass(thing) and vars(thing).get(_LOCALS) and reduced is not NotImplemented:
+            reduced[2][0][_LOCALS] = None
+        return reduced
 
 
 class PortableCode:
@@ -39,8 +50,8 @@ class PortableCode:
         if path := _import_path(inner):
             return Code(_file_digest(inner.__module__), path=path)
         try:
-            pickled = cloudpickle.dumps(thing)
-            if len(pickled) > MAX_PICKLE_BYTES:
+            _Pickler(buffer := io.BytesIO()).dump(thing)
+            if len(pickled := buffer.getvalue()) > MAX_PICKLE_BYTES:
                 raise ValueError(f"with the data it uses it takes {len(pickled):,} bytes")
         except Exception as error:  # noqa: BLE001 - a user's objects may raise anything
             raise BadInput(
