@@ -118,14 +118,10 @@ def test_a_model_without_native_calls_can_be_held_to_a_schema(start, server, sho
     assert not any("tools" in r or "tool" in [m["role"] for m in r["messages"]] for r in server.requests)
 
 
+keys = st.sampled_from(["choices", "delta", "message", "content", "tool_calls", "function", "arguments", "usage"])
 json_values = st.recursive(
     st.none() | st.integers() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2)
-        | st.dictionaries(
-            st.sampled_from(["choices", "delta", "message", "content", "tool_calls", "function", "arguments", "usage"]), inner
-        )
-    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner),
 )
 
 

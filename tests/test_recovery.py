@@ -56,7 +56,7 @@ def test_a_person_can_fail_a_task_in_doubt(start, model, shop):
 
 
 def test_an_idempotent_effect_runs_again_with_the_same_key(start, model, shop):
-    team, task = crash_during_refund(start, model, shop, idempotent=True)
+    _, task = crash_during_refund(start, model, shop, idempotent=True)
     assert task.result(10).output == "Done."
     assert len(shop.keys) == 2
     assert shop.keys[0] == shop.keys[1]
