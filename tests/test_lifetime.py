@@ -9,7 +9,7 @@ import chaos
 import nbclient
 import nbformat
 import psutil
-from helpers import ACC, program, until, write
+from helpers import ACC, cli, program, until, write
 
 import acc_ray as acc
 
@@ -108,3 +108,25 @@ def test_a_kill_of_each_kind_under_load_loses_and_repeats_nothing():
     counts, faults = chaos.run(["agent", "arbiter", "client", "agent", "cluster"])
     assert not any(faults.values()), faults
     assert counts["recoveries"] and counts["approvals"]
+
+
+ATTACHED = """
+import subprocess, sys, time
+import acc_ray as acc
+from acc_ray.runtime import cluster
+
+cluster.WATCH_EVERY = 0.1
+team = acc.connect()
+subprocess.run([sys.argv[1], "down"], check=True, capture_output=True)
+time.sleep(2)
+team.submit("assistant", "late", id="t-1")
+print(sys.modules["ray"].is_initialized())
+with acc.start() as again:
+    print(again.task("t-1").result(30).output)
+"""
+
+
+def test_a_process_lets_go_of_a_cluster_that_has_gone_before_ray_would_end_it(server):
+    write("acc-config.yaml", f"llm: {{model: m, base_url: '{server.url}'}}")
+    cli("up")
+    assert subprocess.check_output([sys.executable, "-c", ATTACHED, ACC], text=True) == "False\nanswer: late\n"

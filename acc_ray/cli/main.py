@@ -1,6 +1,7 @@
 """The entry point: the command table, the options that every command takes, and exit codes."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -60,6 +61,8 @@ def main() -> None:
     literal = words.index("--") if "--" in words else len(words)
     given, rest = shared.parse_known_args(words[:literal])
     os.environ.update({_VARIABLES[option]: value for option, value in vars(given).items() if value})
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app([*rest, *words[literal:]], prog_name="acc", obj=given)
     except (AccError, TimeoutError) as error:

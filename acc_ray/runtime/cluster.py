@@ -20,6 +20,8 @@ from acc_ray.journal.home import Home
 from acc_ray.runtime.head import QUIET
 from acc_ray.runtime.holder import Holder, Kind, listens
 
+WATCH_EVERY, MISSES_ALLOWED = 5.0, 4
+
 
 class Cluster:
     """Shared by the collectives of a process. The last one to leave disconnects, and ends a private cluster."""
@@ -47,6 +49,9 @@ class Cluster:
         pid = self._head.pid if self._head else ours.pid if ours else 0
         session = context.worker.node.session_name
         self.holder = Holder(session, kind, context.gcs_address, context.get_node_id(), socket.gethostname(), pid)
+        self._left = threading.Event()
+        if self._connected_here:
+            threading.Thread(target=self._watch, name="acc-cluster", daemon=True).start()
 
     @classmethod
     def join(cls, address: str | None = None, holder: Holder | None = None, standing: bool = False) -> "Cluster":
@@ -70,8 +75,9 @@ class Cluster:
                 self._disconnect()
 
     @property
-    def launched_here(self) -> bool:
-        return self._head is not None
+    def connected(self) -> bool:
+        """Any call on a Ray that is not connected would start a cluster of its own, with Ray's defaults."""
+        return not self._left.is_set() and _is_connected()
 
     def holding(self, home: Home, uuid: str) -> Holder:
         """This cluster, with the node that has the home. A node's id changes when it restarts; the marker does not."""
@@ -99,8 +105,18 @@ class Cluster:
                 os.killpg(self._head.pid, signal.SIGKILL)
             self._head = None
 
+    def _watch(self) -> None:
+        """A minute after its cluster has gone, Ray ends the process that is still connected, even a notebook's."""
+        misses = 0
+        while not self._left.wait(WATCH_EVERY):
+            misses = 0 if listens(self.holder.address) else misses + 1
+            with self._lock:
+                if misses >= MISSES_ALLOWED and not self._left.is_set():
+                    self._disconnect()
+
     def _disconnect(self) -> None:
         Cluster._current = None
+        self._left.set()
         if self._connected_here:
             import ray
 

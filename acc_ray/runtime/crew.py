@@ -36,7 +36,11 @@ class RayCrew:
 
         self._cluster, self.holder = cluster, holder
         self._host = RayHost(Site(home, holder.id, holder.node), namespace)
-        self.call = self._host.call
+
+    async def call(self, name: str, method: str, *arguments: object) -> Any:
+        if not self._cluster.connected:
+            raise ConnectionError(f"{self.holder} has gone")
+        return await self._host.call(name, method, *arguments)
 
     async def command(self, method: str, *arguments: object) -> None:
         for attempts_left in reversed(range(5)):
@@ -50,7 +54,7 @@ class RayCrew:
                 await asyncio.sleep(0.5)
 
     async def stop(self, drain: float) -> None:
-        if listens(self.holder.address):
+        if self._cluster.connected and listens(self.holder.address):
             await self.command("stop", drain)
             self._host.kill(ARBITER)
 
