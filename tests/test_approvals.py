@@ -253,14 +253,14 @@ def test_stop_all_survives_a_restart_and_new_tasks_wait(start, model):
 
 @pytest.mark.parametrize("how", ["run", "submit"])
 def test_nothing_runs_before_a_slow_gate_has_finished(start, model, shop, monkeypatch, how):
-    real, seen = Gate.decide_all, []
+    real, seen = Gate.decide, []
 
-    def slow(self, inputs):
-        time.sleep(0.1)
+    async def slow(self, given):
+        await asyncio.sleep(0.1)
         seen.append(len(shop.refunds))
-        return real(self, inputs)
+        return await real(self, given)
 
-    monkeypatch.setattr(Gate, "decide_all", slow)
+    monkeypatch.setattr(Gate, "decide", slow)
     model.will([call("refund", order="A"), call("refund", order="Z")], "Done.")
     team = start(*shop.tools(), rules=[acc.Rule("never-z", when={"order": "Z"}, then="deny")])
     team.run("clerk", "go") if how == "run" else list(team.submit("clerk", "go").stream())
@@ -301,3 +301,32 @@ def test_a_person_can_review_inputs_and_answers(start, model):
     with pytest.raises(acc.TaskError) as caught:
         held.task.result(10)
     assert (caught.value.result.state, caught.value.result.output) == ("blocked", None)
+
+
+def test_json_escapes_hide_nothing_from_a_rule_and_a_failed_repair_quotes_nothing(start, model):
+    cards = {"text": {"matches": r"\b\d{16}\b"}}
+    rules = [acc.Rule("in", on="input", when=cards, then="deny"), acc.Rule("out", on="output", when=cards, then="deny")]
+    team, hidden = start(rules=rules, output={"type": "object"}), {"note": "card:\n4111111111111111"}
+    model.will(hidden, *['"4111111111111111"'] * 3)
+    assert [ending(team, hidden).reason, ending(team).reason] == ["in", "out"]
+    assert "4111" not in repr(ending(team))
+
+
+def test_stop_all_holds_a_stream_and_a_cancel_gives_no_more_than_was_seen(start):
+    team = start(on=acc.testing.ScriptedModel([" ".join("abcdefghijkl")], delay=0.08))
+    task, seen = team.submit("clerk", "go"), []
+    with pytest.raises(acc.TaskWaiting):
+        for text in task.stream():
+            seen.append(text)
+            team.stop_all()
+    task.cancel()
+    assert task.peek().output == "".join(seen)
+    assert "l" not in task.peek().output
+
+
+def test_a_turn_that_its_budget_ended_stays_in_the_session_with_its_effects(start, model, shop):
+    model.will(call("refund", order="A"), "Yes.")
+    team = start(*shop.tools(), budget={"steps": 1})
+    assert ending(team, session="s").reason == "B-steps"
+    team.run("clerk", "Did it go through?", session="s")
+    assert told(model) == ["refunded A"]

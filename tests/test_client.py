@@ -6,6 +6,7 @@ import stat
 
 import pytest
 from helpers import ending, waiting
+from pydantic import SecretStr
 from shop import BIG
 
 import acc_ray as acc
@@ -124,6 +125,10 @@ def test_a_start_updates_changed_roles_only_and_removes_none(model, home):
     assert versions(acc.Role("a", purpose="new"))[0][-1] == ("a", 2)
 
 
+def log_in(password: SecretStr):
+    pass
+
+
 def nested(depth):
     value = []
     for _ in range(depth):
@@ -165,6 +170,7 @@ def test_bad_input_is_named_and_stores_nothing(start, attempt, message):
     [
         (lambda shop: acc.Role("a", purpos="x"), "Did you mean 'purpose'"),
         (lambda shop: acc.Role("a b"), "name"),
+        (lambda shop: acc.tool(effect="write")(log_in), "secret type"),
         (lambda shop: acc.Role("a", tools=[len]), "not a tool"),
         (lambda shop: acc.Role("a", tools=["nowhere:f"]), "cannot be imported"),
         (lambda shop: acc.Role("a", tools=[acc.tool(lambda: 1)]), "declare its effect"),

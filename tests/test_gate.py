@@ -98,6 +98,7 @@ def test_a_rule_reads_nested_fields():
         ("https://evil.test\\@example.org/", "ask"),
         ("eve@evil.test,ada@example.org", "ask"),
         ("ada@example.org/@evil.test", "ask"),
+        ("evil.test://example.org", "ask"),
         (["example.org"], "ask"),
     ],
 )

@@ -153,3 +153,11 @@ def test_the_declared_model_is_checked():
     with pytest.raises(acc.BadInput, match="not the key itself") as caught:
         acc.Model("vllm", model="m", base_url="http://h/v1", api_key_env="sk-secret")
     assert "sk-secret" not in str(caught.value)
+
+
+def test_a_proxys_password_is_not_journaled(start, server, monkeypatch):
+    monkeypatch.setenv("https_proxy", f"http://bob:hunter2@127.0.0.1:{server.server_port}")  # it refuses to tunnel
+    monkeypatch.setenv("no_proxy", "")
+    detail = ending(start(on=server.model(max_retries=0).but(base_url="https://model.invalid/v1"))).detail
+    assert "501" in detail
+    assert "hunter2" not in detail

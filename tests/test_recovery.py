@@ -200,7 +200,7 @@ def test_recovery_outlasts_an_outage_of_the_journal_and_each_task_is_claimed_onc
     until(lambda: len(shop.lookups) == 12)
     real, failures = Journal.commit, []
 
-    def commit(self, key, writes):
+    def commit(self, key, writes, patient=True):
         if writes[0].task_id and len(failures) < 9:
             failures.append(1)
             raise JournalError("the disk is away")
@@ -218,7 +218,7 @@ def test_recovery_outlasts_an_outage_of_the_journal_and_each_task_is_claimed_onc
 def test_an_outcome_is_not_lost_to_an_outage_of_the_journal(start, model, shop, monkeypatch):
     real, failures = Journal.commit, []
 
-    def commit(self, key, writes):
+    def commit(self, key, writes, patient=True):
         if isinstance(writes[0].events[-1], ev.ToolFinished) and len(failures) < 3:
             failures.append(1)
             raise JournalError("the disk is full")
@@ -258,3 +258,82 @@ def test_a_second_start_of_a_held_collective_names_the_holder(start):
     with pytest.raises(acc.AccError, match=r"held by process \d+"):
         start()
     assert team.status().healthy
+
+
+def test_a_tool_whose_task_group_fails_is_an_error_and_can_still_time_out(start, model):
+    async def fail():
+        raise ValueError("a child failed")
+
+    @acc.tool(effect="read", timeout=0.3)
+    async def fan_out(hang: bool) -> str:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(asyncio.sleep(60) if hang else fail())
+
+    model.will(call("fan_out", hang=False), call("fan_out", hang=True), "Sorry.")
+    assert start(fan_out).run("clerk", "go", timeout=10).output == "Sorry."
+    assert ["ExceptionGroup" in told(model)[0], "no result within" in told(model)[1]] == [True, True]
+
+
+def test_a_task_that_loses_its_job_to_a_failed_read_is_taken_up_again(start, model, shop, monkeypatch):
+    model.will(call("refund", order="A", cents=20_000), "Done.")
+    team = start(*shop.tools(), rules=[BIG])
+    held, real = waiting(team), Journal.task
+
+    def fail_once(self, task_id):
+        monkeypatch.setattr(Journal, "task", real)
+        raise JournalError("a bad read")
+
+    monkeypatch.setattr(Journal, "task", fail_once)
+    team.approve(held.decisions[0])
+    assert held.task.result(10).output == "Done."
+    assert kinds(held.task).count("task.claimed") == 2
+
+
+def test_tasks_that_only_waited_for_the_model_are_not_isolated_by_two_crashes(start):
+    model = ScriptedModel(lambda prompt: asyncio.sleep(60))
+    team = start(on=model)
+    for _ in range(5):
+        team.submit("clerk", "go")
+    for crashes in (1, 2):
+        until(lambda crashes=crashes: len(model.prompts) == 5 * crashes)
+        team.crash()
+    until(lambda: len(model.prompts) == 15)
+
+
+def test_an_interrupted_effect_that_may_not_run_again_is_not_said_never_to_have_run(start, model, shop):
+    model.will(call("refund", order="A"), "Unsure.")
+    shop.hang, team = True, start(*shop.tools(idempotent=True))
+    task = team.submit("clerk", "go")
+    until(lambda: shop.refunds)
+    team.stop_all()
+    team.crash()
+    team.stop()
+
+    team = start(*shop.tools(idempotent=True), rules=[acc.Rule("freeze", then="deny")])
+    team.resume()
+    assert "may have taken effect" in team.task(task.id).result(10).tool_calls[0].result
+
+
+def test_failing_one_doubt_leaves_the_other_to_be_answered(start, model, shop):
+    model.will([call("refund", order=order) for order in "AB"])
+    shop.hang, team = True, start(*shop.tools(timeout=0.1))
+    held = waiting(team)
+    team.resolve(held.decisions[0], "fail")
+    until(lambda: kinds(held.task).count("task.parked") == 2)
+    team.resolve(held.decisions[1], "retry")
+    until(lambda: held.task.state == "failed")
+    assert len(shop.refunds) == 2
+    assert "may have taken effect" in held.task.peek().detail
+
+
+def test_a_client_whose_mailbox_was_dropped_gets_its_result_from_the_journal(start, model, monkeypatch):
+    monkeypatch.setattr("acc_ray.runtime.mailbox.ABANDONED_AFTER", 0)
+    model.will(lambda prompt: asyncio.sleep(2.5, "Late."))
+    assert start().run("clerk", "go", timeout=10).output == "Late."
+
+
+def test_a_writer_that_is_stuck_is_named_to_the_operator(start, home, monkeypatch):
+    monkeypatch.setattr("acc_ray.journal.sqlite.PATIENCE", 0.1)
+    team = start()
+    with Journal.open(Home(home)).db.transaction(), pytest.raises(JournalError, match="suspended"):
+        team.stop_all()

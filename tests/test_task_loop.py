@@ -83,6 +83,7 @@ def test_a_repeated_call_gets_one_warning_and_then_ends_the_task(start):
 
     model = ScriptedModel(lambda prompt: Reply("Trying again.", (call("broken"),)))
     result = ending(start(broken, on=model))
+    assert [skipped.status for skipped in result.skipped_calls] == ["repeated"] * 2  # so that a retry runs neither
     assert (result.reason, len(runs), result.output, result.partial) == ("loop", 3, "Trying again.", True)
     assert sum("repeated this call" in text for text in told(model)) == 1
 
@@ -303,3 +304,18 @@ def test_an_invented_result_shows_no_call_and_a_task_can_require_one(start, mode
 def test_text_that_cannot_be_encoded_does_not_lose_a_result(start, model):
     model.will(call("fetch"), "ok")
     assert start(returning("bad \udcff byte")).run("clerk", "go").tool_calls[0].result == "bad ? byte"
+
+
+def test_a_session_far_longer_than_an_unknown_window_goes_on(start):
+    model = ScriptedModel(lambda prompt: ContextOverflow("long") if size_of(prompt.messages) > 500 else "ok")
+    chat = start(on=model).session("clerk")
+    assert {chat.run("y" * 100).output for _ in range(25)} == {"ok"}
+
+
+def test_a_set_reaches_its_tool(start, model):
+    @acc.tool(effect="read")
+    def count(ids: set[int]) -> int:
+        return len(ids)
+
+    model.will(call("count", ids=[7, 15, 7]), "ok")
+    assert start(count).run("clerk", "go").tool_calls[0].result == "2"

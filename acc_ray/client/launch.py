@@ -67,6 +67,8 @@ def start(
         roles = project.role_names() or ([] if _has_roles(place) else [DEFAULT_ROLE])
     declared = [project.role(role) if isinstance(role, str) else role for role in _listed(roles)]
     headless = project.settings.compliance.oversight_headless if headless is None else headless
+    if headless is None:  # a start that does not say leaves a running collective as it is
+        headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
     if project.unused:
         log.warning("Accepted, with no effect here: %s", ", ".join(dict.fromkeys(project.unused)))
     declared = [project.with_defaults(role) if isinstance(role, Role) else role for role in declared]
@@ -112,7 +114,7 @@ def connect(
         if (found := journal.control().name) != (name := _name(project, name, place)):
             raise NotFound(f"{place.path} is the home of collective {found!r}, not of {name!r}.")
         crew = _attach(journal, name, address) if attach else None
-        return Collective(Channel(journal, crew, project.settings.compliance.oversight_headless), created=False)
+        return Collective(Channel(journal, crew, bool(project.settings.compliance.oversight_headless)), created=False)
     finally:
         if joined:
             joined.leave()

@@ -64,7 +64,7 @@ class Link:
         for notice in notices:
             if (waiter := self._waiting.pop(notice.ticket, None)) and not waiter.done():
                 waiter.set_result(notice)
-        if self._incarnation not in (None, incarnation):  # a successor knows nothing of the earlier tickets
+        if not incarnation or self._incarnation not in (None, incarnation):  # it knows nothing of the earlier tickets
             self.give_up()
         self._incarnation = incarnation
         if self._waiting:

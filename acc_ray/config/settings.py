@@ -76,7 +76,7 @@ class Compliance(Spec):
     )
 
     oversight_timeout_s: Annotated[float | None, Field(gt=0)] = None
-    oversight_headless: bool = False
+    oversight_headless: bool | None = None
 
 
 class JournalSection(Spec):

@@ -66,8 +66,8 @@ def messages_of(task: TaskState) -> list[Message]:
 
 
 def exchange_of(earlier: TaskState) -> list[Message]:
-    """An earlier turn of a session. What the gate stopped, or has yet to see, is left out."""
-    if earlier.state == "blocked" or not (earlier.turns or earlier.streamed):
+    """An earlier turn of a session. One whose input has not passed the gate is left out, as is a withheld answer."""
+    if not (earlier.turns or earlier.streamed):
         return []
     output = earlier.ended and earlier.ended.output
     said = f"(This turn has no answer: it is {earlier.state}.)" if output is None else as_text(output)

@@ -15,7 +15,7 @@ class CallModel(Value, frozen=True):
 
 
 class RunCalls(Value, frozen=True):
-    calls: tuple[ev.Call, ...]
+    calls: tuple[CallState, ...]
 
 
 class RaiseDoubt(Value, frozen=True):
@@ -53,10 +53,25 @@ def end(
     task: TaskState, role: PinnedRole, state: ev.Ending, reason: str, detail: str, ruling: ev.Ruling | None = None
 ) -> Write:
     """An ending short of an answer. It keeps the text so far, unless a rule or a schema might have withheld it."""
-    text = task.streamed or next((turn.text for turn in reversed(task.turns) if turn.text), "")
+    # An answer that has yet to pass the gate is shown only as far as it was streamed.
+    said = (turn.text for turn in reversed(task.turns) if turn.text and (turn.calls or turn.rejected))
+    text = task.streamed or next(said, "")
+    for call in task.calls():
+        if call.status == "intended" and getattr(role.tool_named.get(call.call.tool), "effect", "") != "read":
+            detail += f" A call of {call.call.tool} began and may have taken effect."
     partial = text if text and may_show_early(role) else None
     closed = (ev.DecisionAnswered(asked.id, "cancelled", "task-ended") for asked in task.pending)
     return (*closed, ev.TaskEnded(state, reason, detail, partial, partial is not None, ruling, task.usage))
+
+
+def not_run(state: CallState, outcome: ev.Outcome, why: str, ruling: ev.Ruling | None = None) -> ev.ToolFinished:
+    lead = "An interrupted attempt may have taken effect. Not run again" if state.attempts else "Not run"
+    return ev.ToolFinished(state.call.id, outcome, f"{lead}: {why}", ruling=ruling)
+
+
+def recoveries_before_isolation(task: TaskState) -> int:
+    """A task that only waited for its model is a likely bystander, and running hundreds of those alone takes hours."""
+    return 2 if any(call.status == "intended" and call.repeatable for call in task.calls()) else 4
 
 
 def may_show_early(role: PinnedRole) -> bool:
@@ -104,6 +119,8 @@ def _doubt(task: TaskState, role: PinnedRole, state: CallState) -> Step | None:
             text = f"A person confirmed that this call took effect. Its own result was lost. {note}"
             return (ev.ToolFinished(state.call.id, "ok", text.strip()),)
         case ev.DecisionAnswered(answer="fail", by=by) if not task.cancelled_by:
+            if any(asked.type == "in_doubt" for asked in task.pending):
+                return _wait(task)
             return end(task, role, "failed", "in_doubt", f"{by} failed the task over its call of {state.call.tool}.")
     return None
 
@@ -118,17 +135,18 @@ def _advance_calls(task: TaskState, role: PinnedRole, open_calls: list[CallState
         if len(answers) < len(questions):
             continue
         if call.problem:
-            settled.append(ev.ToolFinished(call.id, "invalid", f"Not run: {call.problem}"))
+            settled.append(not_run(state, "invalid", call.problem))
         elif refusal := next((answer for answer in answers if answer.answer in ("rejected", "expired")), None):
             outcome: ev.Outcome = "rejected" if refusal.answer == "rejected" else "expired"
-            settled.append(ev.ToolFinished(call.id, outcome, f"Not run: {_why_not(refusal)}"))
-        elif repeats and repeats[-1].status == "repeated":
-            return end(task, role, "failed", "loop", f"The model kept calling {call.tool} with the same arguments.")
+            settled.append(not_run(state, outcome, _why_not(refusal)))
         elif repeats:
-            text = "Not run: you have repeated this call with the same result. Try something else, or answer."
-            settled.append(ev.ToolFinished(call.id, "repeated", text))
+            warned = not_run(state, "repeated", "you have repeated this call with the same result. Try something else.")
+            if repeats[-1].status == "repeated":
+                detail = f"The model kept calling {call.tool} with the same arguments."
+                return (warned, *end(task, role, "failed", "loop", detail))
+            settled.append(warned)
         else:
-            runnable.append(call)
+            runnable.append(state)
     if settled:
         return tuple(settled)
     return RunCalls(tuple(runnable)) if runnable else _wait(task)
@@ -178,7 +196,8 @@ def _out_of_repairs(task: TaskState, role: PinnedRole) -> Write:
         return ()
     turns = task.attempt
     if (last := turns[-1].rejected) and sum(turn.rejected is not None for turn in turns) > allowed:
-        return end(task, role, "failed", last.reason, f"Gave up after {allowed} repairs. Last: {last.feedback}")
+        quote = "" if "output" in role.ruled else f" Last: {last.feedback}"  # it may repeat what a rule would withhold
+        return end(task, role, "failed", last.reason, f"Gave up after {allowed} repairs.{quote}")
     if all(turn.calls and all(state.status == "invalid" for state in turn.calls) for turn in turns[-allowed - 1 :]):
         detail = f"Gave up after {allowed} repairs. Last: {turns[-1].calls[0].call.problem}"
         return end(task, role, "failed", "invalid_tool_call", detail)

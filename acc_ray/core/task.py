@@ -95,7 +95,8 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
     match event:
         case ev.ModelReplied():
             turn = Turn(event.text, tuple(map(CallState, event.calls)), event.truncated)
-            return replace(_spend(task, event.usage), turns=(*task.turns, turn), streamed="", just_shrunk=False)
+            streamed = "" if event.calls else task.streamed
+            return replace(_spend(task, event.usage), turns=(*task.turns, turn), streamed=streamed, just_shrunk=False)
         case ev.ToolIntended():
             return _intend(task, event)
         case ev.ToolFinished():
@@ -117,7 +118,7 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.ContextShrunk():
             return replace(task, max_chars=event.max_chars, just_shrunk=True)
         case ev.OutputRejected():
-            return replace(task, turns=(*task.turns[:-1], replace(task.turns[-1], rejected=event)))
+            return replace(task, turns=(*task.turns[:-1], replace(task.turns[-1], rejected=event)), streamed="")
         case ev.DecisionRequested():
             return replace(task, questions=task.questions | {event.subject: Question(event)})
         case ev.DecisionAnswered():

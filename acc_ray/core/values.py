@@ -23,6 +23,13 @@ def as_text(value: Json) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
+def words_of(value: Json) -> str:
+    """Every key and value, one a line, free of the escapes behind which JSON would hide text from a pattern."""
+    if isinstance(value, dict):
+        return "\n".join(f"{key}\n{words_of(inner)}" for key, inner in value.items())
+    return "\n".join(map(words_of, value)) if isinstance(value, list) else as_text(value)
+
+
 def parse_json(text: str | bytes) -> Json:
     """Raises ValueError for text that is not JSON, or that nests past the limit."""
     try:

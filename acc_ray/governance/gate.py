@@ -17,6 +17,7 @@ from acc_ray.governance.wasm import Instance, Policy
 
 STOP, PLAN, ERROR = "A-stop", "A-plan", "A-error"
 
+_SCHEMES = ("", "http", "https", "ws", "wss", "ftp", "sftp", "ssh")  # any other might be read as a host
 _MEANINGS = {
     "A-input": "the gate's input was malformed",
     ERROR: "the gate failed, which is a denial",
@@ -171,4 +172,4 @@ def _destination(tool: ToolSpec, args: JsonObject) -> str:
     is_address = "://" not in place and "@" in place
     where = place if is_address else url.netloc
     unclear = where.count("@") > 1 or any(mark in where for mark in ("\\ ,;/?#" if is_address else "\\ ,;"))
-    return "" if unclear else url.hostname or ""
+    return "" if unclear or url.scheme not in _SCHEMES else url.hostname or ""

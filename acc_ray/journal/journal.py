@@ -71,12 +71,12 @@ class Journal:
     def close(self) -> None:
         self.db.close()
 
-    def commit(self, key: Key, writes: Sequence[Write]) -> Receipt:
-        with self.db.transaction() as db:
+    def commit(self, key: Key, writes: Sequence[Write], patient: bool = True) -> Receipt:
+        with self.db.transaction(patient) as db:
             return commit(db, key, writes, time.time())
 
     def write(self, key: Key, write: Write) -> None:
-        if refusal := self.commit(key, [write]).refusals[0]:
+        if refusal := self.commit(key, [write], patient=False).refusals[0]:
             raise refusal
 
     # Events
@@ -150,10 +150,10 @@ class Journal:
         where = "role = ? AND ended_at IS NULL AND due <= ? AND owner IS NULL ORDER BY due, seq LIMIT ?"
         return self._task_rows(where, [role, now, limit])
 
-    def in_hand(self, role: str, other_than: str, control: int) -> list[TaskRow]:
-        """Tasks that other incarnations own, and held ones that a control event has since woken."""
-        where = "role = ? AND ended_at IS NULL AND {} AND (owner <> ? OR (owner IS NULL AND held < ?))"
-        halves = (self._task_rows(where.format(due), [role, other_than, control]) for due in ("due IS NULL", "due = 0"))
+    def in_hand(self, role: str, control: int) -> list[TaskRow]:
+        """Tasks that have an owner, and held ones that a control event has since woken."""
+        where = "role = ? AND ended_at IS NULL AND {} AND (owner IS NOT NULL OR held < ?)"
+        halves = (self._task_rows(where.format(due), [role, control]) for due in ("due IS NULL", "due = 0"))
         return [row for half in halves for row in half]
 
     def cancelling(self, role: str, owner: str) -> list[str]:

@@ -4,8 +4,9 @@ import fcntl
 import os
 import sqlite3
 import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from acc_ray.journal.schema import chunks, marks
 
 Row = tuple[Any, ...]
 ROWS_PER_STATEMENT = 64
+PATIENCE = 15.0
 
 
 class Connection:
@@ -87,20 +89,34 @@ class Sqlite:
             yield db
 
     @contextmanager
-    def transaction(self) -> Iterator[Connection]:
-        """One writer at a time, across processes."""
-        with self._my_turn(), self._writer.transaction("BEGIN IMMEDIATE") as db:
+    def transaction(self, patient: bool = True) -> Iterator[Connection]:
+        """One writer at a time, across processes. A person should not be kept waiting for one that is stuck."""
+        with self._my_turn(patient), self._writer.transaction("BEGIN IMMEDIATE") as db:
             yield db
 
     @contextmanager
-    def _my_turn(self) -> Iterator[None]:
+    def _my_turn(self, patient: bool = True) -> Iterator[None]:
         # The kernel hands a file lock to the next waiter at once, where SQLite's own lock sleeps and retries.
         with self._writing:
-            fcntl.flock(self._turn, fcntl.LOCK_EX)
+            if patient:
+                fcntl.flock(self._turn, fcntl.LOCK_EX)
+            else:
+                self._try_for_turn()
             try:
                 yield
             finally:
                 fcntl.flock(self._turn, fcntl.LOCK_UN)
+
+    def _try_for_turn(self) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            with suppress(BlockingIOError):
+                return fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            time.sleep(0.001)
+        raise JournalError(
+            f"Nothing was written: another process has held the journal's lock for {PATIENCE:g} s, and no agent can "
+            "act meanwhile. Resume or end any acc command or script that is suspended."
+        )
 
     def close(self) -> None:
         with self._reading, self._writing:

@@ -38,8 +38,8 @@ class Writer:
         try:
             receipt = await loop.run_in_executor(self._thread, self._journal.commit, self._key, writes)
             control, errors = receipt.control, [*receipt.refusals]
-        except JournalError as error:
-            control, errors = 0, [error] * len(group)
+        except Exception as error:  # noqa: BLE001 - it goes to every writer in the group, who would else wait for ever
+            control, errors = 0, [error if isinstance(error, JournalError) else JournalError(repr(error))] * len(group)
         for (_, done), failure in zip(group, errors, strict=True):
             if done.cancelled():
                 continue

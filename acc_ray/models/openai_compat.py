@@ -45,7 +45,7 @@ class OpenAICompat:
             self._takes_schemas = False
             return await self.reply(prompt, on_text)
         except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or f"no answer in {self._model.request_timeout_s:g} s"
+            cause = self._masked(error) or f"no answer in {self._model.request_timeout_s:g} s"
             raise ModelUnavailable(f"The model at {self._url} cannot be reached: {cause}. Is its server up?") from None
         except ValueError as error:
             raise ModelUnavailable(f"The model at {self._url} sent no usable reply: {self._masked(error)}.") from None
@@ -98,9 +98,10 @@ class OpenAICompat:
         return ModelError(f"{message} Check {hints[status]}." if status in hints else message)
 
     def _masked(self, said: object) -> str:
-        """Servers echo a wrong key, and this text goes into the journal."""
+        """Servers echo a wrong key, errors name a proxy with its password, and this text goes into the journal."""
+        text = re.sub(r"://[^/\s]{1,500}@", "://", str(said))
         key = os.environ.get(self._model.api_key_env or "", "").strip()
-        return (str(said).replace(key, "[key]") if key else str(said)).strip()[:500]
+        return (text.replace(key, "[key]") if key else text).strip()[:500]
 
 
 async def _pieces(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import AccError, JournalDamaged, Refused
+from acc_ray.core.errors import AccError, JournalDamaged, JournalError, Refused
 from acc_ray.core.results import Result, result_of
-from acc_ray.core.steps import end
+from acc_ray.core.steps import end, recoveries_before_isolation
 from acc_ray.core.task import TaskState
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
@@ -28,7 +28,6 @@ from acc_ray.tools.code import Loader
 
 POLL = 0.05
 SWEEP = 0.5  # for timers and for the tasks of dead owners, neither of which moves the journal's head
-SUSPECT = 2  # recoveries without progress after which a task runs alone
 log = logging.getLogger(__name__)
 
 
@@ -53,8 +52,11 @@ class Agent:
         self._scheduler = asyncio.create_task(self._schedule())
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
+        new = intake.decode_submissions(submissions)
+        if not new and client not in self._mailboxes:  # it stayed away too long, and must read the journal
+            return intake.encode(("", []))
         mailbox = self._mailboxes.setdefault(client, Mailbox())
-        for ticket, submission in intake.decode_submissions(submissions).items():
+        for ticket, submission in new.items():
             mailbox.owed += 1
             self._spawn(self._serve(mailbox, ticket, submission))
         notices = await mailbox.collect()
@@ -76,6 +78,7 @@ class Agent:
 
     async def halt(self) -> None:
         """Stop at once and write nothing more, as a crash would."""
+        self._desk.halted = True
         for job in (jobs := [self._scheduler, *self._jobs]):
             job.cancel()
         await asyncio.wait(jobs, timeout=1)
@@ -114,29 +117,25 @@ class Agent:
         try:
             control = await writer.write(Write(row.id, [ev.TaskClaimed(self._me, row.owner)]))
             task = self._journal.task(row.id)
-            if row.owner and row.recoveries >= SUSPECT and not self._has_open_effect(task):
-                detail = "Its agent died on it three times, the last time with no other task running."
-                await writer.write(
-                    Write(row.id, end(task, self._desk.kit.role, "failed", "crash_loop", detail), self._me)
-                )
+            if row.owner and row.recoveries >= recoveries_before_isolation(task):
+                detail = "Its agent kept dying on it, the last time with no other task running."
+                ending = end(task, self._desk.kit.role, "failed", "crash_loop", detail)
+                await writer.write(Write(row.id, ending, self._me))
             else:
                 await self._run(task, control)
         except JournalDamaged as error:
             await writer.write(Write(row.id, [ev.TaskEnded("failed", "journal_damaged", str(error))], self._me))
         except Refused:
             pass  # another agent was quicker
+        except JournalError as error:
+            log.warning("Task %s is left for the next sweep: %s", row.id, error)
         finally:
             self._release(row.id)
-
-    @staticmethod
-    def _has_open_effect(task: TaskState) -> bool:
-        """Then a person is asked, which ends the crashes as well and does not hide the doubt."""
-        return any(call.status == "intended" and not call.repeatable for call in task.calls())
 
     async def _run(self, task: TaskState, control: int) -> Result | None:
         self._held[task.id] = owned = Owned(self._desk, task)
         self._desk.refresh(control)
-        await run(owned, lambda: self._leaving)
+        await run(owned, lambda: self._leaving or self._suspect not in (None, task.id))
         return result_of(owned.task) if owned.task.ended else None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -193,16 +192,24 @@ class Agent:
             if self._held[self._suspect] is None or self._journal.task_rows([self._suspect])[0].recoveries:
                 return
         self._suspect = None
-        rows = self._journal.in_hand(self._role, self._me, control)
-        alive = {lease.holder for lease in Leases(self._journal).live().values()} if rows else set()
-        rows = [row for row in rows if row.owner not in alive and row.id not in self._held]
-        suspects = [row for row in rows if row.owner and row.recoveries + 1 >= SUSPECT]
+        self._mailboxes = {client: mailbox for client, mailbox in self._mailboxes.items() if not mailbox.abandoned}
+        rows = [row for row in self._journal.in_hand(self._role, control) if row.id not in self._held]
+        # A task of our own that no job holds lost its job to an error, and is as much an orphan.
+        alive = {lease.holder for lease in Leases(self._journal).live().values()} - {self._me} if rows else set()
+        rows = [row for row in rows if row.owner not in alive]
+        suspects = [row for row in rows if row.owner and row.recoveries and self._must_run_alone(row)]
         if not suspects:
             self._claim(rows)
             return
         if not self._held:
             self._claim(suspects[:1])
         self._suspect = suspects[0].id
+
+    def _must_run_alone(self, row: TaskRow) -> bool:
+        try:
+            return row.recoveries + 1 >= recoveries_before_isolation(self._journal.task(row.id))
+        except JournalDamaged:  # its claim will end it
+            return False
 
     def _claim(self, rows: list[TaskRow]) -> None:
         for row in rows[: max(self._room(), 0)]:

@@ -8,9 +8,18 @@ from acc_ray.core import events as ev
 from acc_ray.core.decisions import Action, is_authentic
 from acc_ray.core.steps import Write, doubt_subject, end
 from acc_ray.core.task import CallState, TaskState
+from acc_ray.core.values import Json, words_of
 from acc_ray.governance.gate import STOP, gate_input, reasons
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.presence import is_dead
+
+
+def text_action(kit: Kit, kind: str, subject: str, value: Json) -> Action:
+    """The input or the answer, as rules read it."""
+    if kind not in kit.role.ruled:
+        return Action(kind, subject, kind, {})
+    is_plain = kind == "output" and kit.role.output is None
+    return Action(kind, subject, kind, {"text": value} if is_plain else {"text": words_of(value), "value": value})
 
 
 def rule_on(kit: Kit, task: TaskState, action: Action) -> Awaitable[ev.Ruling]:

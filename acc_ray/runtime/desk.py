@@ -1,5 +1,6 @@
 """What an agent's tasks work with: the journal, and the role, gate, tools and model at the newest control version."""
 
+import asyncio
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -43,30 +44,29 @@ class Desk:
         self, journal: Journal, writer: Writer, role: str, incarnation: str, load: Loader, open_backend: OpenBackend
     ) -> None:
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
+        self.halted = False
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
         self._role, self._load, self._open_backend = role, load, open_backend
         self._policy = Policy.load(journal.home.path / "cache")
         self._backends: dict[Model, Backend] = {}
         self._model_calls: deque[float] = deque()
+        self._pacing = asyncio.Lock()
         self.kit = self._assemble(None)
 
     def refresh(self, control_version: int) -> None:
         if control_version > self.kit.control.version:
             self.kit = self._assemble(self.kit)
 
-    def reserve_model_call(self) -> float:
-        """Seconds until this agent's share of the role's rate allows one more."""
-        role = self.kit.role
-        if not role.setpoints.rate_limit_rpm:
-            return 0
-        per_minute, now = role.setpoints.rate_limit_rpm / max(role.replicas, 1), time.monotonic()
-        burst = max(1, int(per_minute))
-        window = 60 * burst / per_minute
-        while self._model_calls and self._model_calls[0] < now - window:
-            self._model_calls.popleft()
-        at = self._model_calls[-burst] + window if len(self._model_calls) >= burst else now
-        self._model_calls.append(max(at, now))
-        return max(at - now, 0)
+    async def pace_model_call(self) -> None:
+        """Wait, first come first served, until this agent's share of the role's rate allows one more."""
+        async with self._pacing:
+            while rate := self.kit.role.setpoints.rate_limit_rpm / max(self.kit.role.replicas, 1):
+                burst, now = max(1, int(rate)), time.monotonic()
+                while self._model_calls and self._model_calls[0] < now - 60 * burst / rate:
+                    self._model_calls.popleft()
+                if len(self._model_calls) < burst:
+                    return self._model_calls.append(now)
+                await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         for backend in self._backends.values():

@@ -1,17 +1,20 @@
 """What an agent owes its clients. One Ray call carries many submissions in and whatever notices are ready out."""
 
 import asyncio
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
 from acc_ray.runtime.intake import Notice
 
 LONGEST_CALL = 2.0
+ABANDONED_AFTER = 60.0
 
 
 @dataclass
 class Mailbox:
     owed: int = 0
+    visited: float = field(default_factory=time.monotonic)
     ready: list[Notice] = field(default_factory=list)
     calls: deque[asyncio.Future[None]] = field(default_factory=deque)
 
@@ -22,6 +25,7 @@ class Mailbox:
             self._answer(1 if self.owed else len(self.calls))
 
     async def collect(self) -> list[Notice]:
+        self.visited = time.monotonic()
         if self.owed and not self.ready:
             self.calls.append(call := asyncio.get_running_loop().create_future())
             await asyncio.wait([call], timeout=LONGEST_CALL)
@@ -33,6 +37,10 @@ class Mailbox:
     @property
     def idle(self) -> bool:
         return not (self.owed or self.ready or self.calls)
+
+    @property
+    def abandoned(self) -> bool:
+        return time.monotonic() - self.visited > ABANDONED_AFTER
 
     def _answer(self, count: int) -> None:
         for _ in range(min(count, len(self.calls))):

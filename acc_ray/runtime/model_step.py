@@ -7,16 +7,14 @@ import time
 from collections.abc import Sequence
 
 from acc_ray.core import events as ev
-from acc_ray.core.decisions import Action
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError
 from acc_ray.core.prompts import Prompt, Reply, conversation, exchange_of, room_for, size_of
 from acc_ray.core.roles import READ_RESULT
 from acc_ray.core.steps import end, may_show_early, missing_tools
 from acc_ray.core.task import TaskState, apply
 from acc_ray.core.text_calls import may_become_calls, recover_calls
-from acc_ray.core.values import as_text
 from acc_ray.journal.commit import Write
-from acc_ray.runtime.clearance import rule_on, withhold
+from acc_ray.runtime.clearance import rule_on, text_action, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
 
@@ -26,14 +24,13 @@ BUSY_PAUSE = (2.0, 6.0)  # when a rate-limiting server names none
 
 
 async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
-    if delay := owned.desk.reserve_model_call():
+    if owned.desk.kit.role.setpoints.rate_limit_rpm:
         with owned.limited(math.inf):
-            await asyncio.sleep(delay)
+            await owned.desk.pace_model_call()
     kit, task = owned.desk.kit, owned.task
     if owned.interrupted or isinstance(kit.loaded, str):
         return
-    given = task.request.input
-    action = Action("input", "input", "input", {"text": as_text(given), "value": given})
+    action = text_action(kit, "input", "input", task.request.input)
     ruling = await rule_on(kit, task, action)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
@@ -85,7 +82,9 @@ async def _recover(owned: Owned, kit: Kit, history: Sequence[TaskState], prompt:
     elif isinstance(error, ContextOverflow):
         size = size_of(prompt.messages)
         shrunk = ev.ContextShrunk(size // 2)
-        if not task.just_shrunk and size_of(_prompt(kit, apply(task, shrunk), history).messages) < size:
+        # The task's own text is cut once. Earlier turns go on being dropped, or a long session would stay stuck.
+        may_shrink = not task.just_shrunk or len(prompt.messages) > len(_prompt(kit, task, ()).messages)
+        if may_shrink and size_of(_prompt(kit, apply(task, shrunk), history).messages) < size:
             return owned.note(shrunk)
         detail = f"{error} Shorten the input, lower max_result_chars or set the model's context_window."
         await owned.commit(end(task, kit.role, "failed", "context_overflow", detail))
@@ -112,15 +111,17 @@ class _Stream:
             self._owned.note(ev.ModelStreamed(0, self._text))
 
     def _showable(self) -> bool:
-        held_back = self._has_tools and may_become_calls(self._text)
-        return bool(self._text) and not held_back and may_show_early(self._owned.desk.kit.role)
+        kit = self._owned.desk.kit
+        held_back = kit.control.stop or (self._has_tools and may_become_calls(self._text))
+        return bool(self._text) and not held_back and may_show_early(kit.role)
 
     def _flush(self) -> None:
         self._timer = None
         if self._showable():
             offset = len(self._sent) if self._text.startswith(self._sent) else 0
             event, desk, self._sent = ev.ModelStreamed(offset, self._text[offset:]), self._owned.desk, self._text
-            desk.writer.write(Write(self._owned.task.id, [event], desk.incarnation)).add_done_callback(self._written)
+            write = Write(self._owned.task.id, [event], desk.incarnation, desk.kit.control.version)
+            desk.writer.write(write).add_done_callback(self._written)
 
     def _written(self, write: asyncio.Future[int]) -> None:
         if write.exception():

@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 class Limit:
     """Leaves its block early, with `expired` set, once `enforce` finds its time up. Cheaper than a timer each."""
 
-    __slots__ = ("_all", "_job", "deadline", "expired", "grace")
+    __slots__ = ("_all", "_desk", "_job", "deadline", "expired", "grace")
 
-    def __init__(self, limits: list["Limit"], seconds: float, grace: float) -> None:
-        self._all, self._job = limits, asyncio.current_task()
+    def __init__(self, desk: Desk, limits: list["Limit"], seconds: float, grace: float) -> None:
+        self._desk, self._all, self._job = desk, limits, asyncio.current_task()
         self.deadline, self.grace, self.expired = time.monotonic() + seconds, grace, False
 
     def __enter__(self) -> "Limit":
@@ -33,7 +33,8 @@ class Limit:
     def __exit__(self, kind: type[BaseException] | None, error: object, trace: TracebackType | None) -> bool | None:
         self._all.remove(self)
         if self.expired and self._job:
-            return self._job.uncancel() == 0 and kind is asyncio.CancelledError
+            self._job.uncancel()  # its count is no guide: a tool's failed TaskGroup leaves it raised
+            return kind is asyncio.CancelledError and not self._desk.halted
         return None
 
     def enforce(self, now: float) -> None:
@@ -83,7 +84,7 @@ class Owned:
 
     def limited(self, seconds: float, effect: bool = False) -> Limit:
         grace = EFFECT_GRACE if effect else 0
-        return Limit(self._limits, min(seconds, grace) if self.interrupted else seconds, grace)
+        return Limit(self.desk, self._limits, min(seconds, grace) if self.interrupted else seconds, grace)
 
     def interrupt(self) -> None:
         self.interrupted, now = True, time.monotonic()

@@ -7,11 +7,9 @@ from collections.abc import Callable, Sequence
 
 from acc_ray.core import events as ev
 from acc_ray.core import steps
-from acc_ray.core.decisions import Action
 from acc_ray.core.errors import Fenced, JournalError, Refused
 from acc_ray.core.task import TaskState
-from acc_ray.core.values import as_text
-from acc_ray.runtime.clearance import doubt, rule_on, withhold
+from acc_ray.runtime.clearance import doubt, rule_on, text_action, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.model_step import call_model
 from acc_ray.runtime.ownership import Owned
@@ -70,9 +68,7 @@ async def _deliver(owned: Owned, kit: Kit, text: str) -> None:
     except ValueError as error:
         feedback = f"That answer does not fit the schema: {error}. Reply with the corrected JSON only."
         return await owned.commit([ev.OutputRejected("invalid_output", feedback)])
-    # Rules read the value's own text: the model's spelling of it could hide a word behind JSON escapes.
-    args = {"text": as_text(value), "value": value} if kit.role.output else {"text": text}
-    action = Action("output", steps.output_subject(task), "output", args)
+    action = text_action(kit, "output", steps.output_subject(task), value)
     ruling = await rule_on(kit, task, action)
     done = [ev.TaskEnded("completed", "done", output=value, ruling=ruling, usage=task.usage)]
     return await owned.commit(

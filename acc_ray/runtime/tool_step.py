@@ -9,6 +9,8 @@ from typing import Any
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import Action
 from acc_ray.core.roles import ToolSpec
+from acc_ray.core.steps import not_run
+from acc_ray.core.task import CallState
 from acc_ray.core.values import digest_of
 from acc_ray.governance.gate import PLAN, reasons
 from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
@@ -20,14 +22,15 @@ from acc_ray.tools.tool import Context
 log = logging.getLogger(__name__)
 
 
-async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
+async def run_calls(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
     events: list[ev.TaskEvent] = []
     cleared = []
-    for call in calls:
+    for state in calls:
+        call = state.call
         try:
             arguments = kit.toolbox.bind(call)
         except ValueError as error:
-            events.append(ev.ToolFinished(call.id, "invalid", f"Not run: {error}."))
+            events.append(not_run(state, "invalid", f"{error}."))
             continue
         spec = kit.role.tool_named.get(call.tool) or kit.toolbox.tools[call.tool].spec
         action = Action("tool", call.id, call.tool, call.args, spec.digest)
@@ -41,7 +44,7 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
         elif hold := hold_if_stopped(kit, ruling):
             return await owned.commit(hold, ruling.control)
         else:
-            events.append(_denied(call, ruling))
+            events.append(_denied(state, ruling))
     await owned.commit(events, kit.control.version)
     if len(cleared) == 1:
         return await _run(owned, kit, *cleared[0])
@@ -51,11 +54,10 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[ev.Call]) -> None:
             raise outcome
 
 
-def _denied(call: ev.Call, ruling: ev.Ruling) -> ev.ToolFinished:
+def _denied(state: CallState, ruling: ev.Ruling) -> ev.ToolFinished:
     if ruling.rule_ids == (PLAN,):
-        text = f"Not run, under {reasons(ruling)}. Treat this call as a step of your plan, and describe it."
-        return ev.ToolFinished(call.id, "planned", text, ruling=ruling)
-    return ev.ToolFinished(call.id, "denied", f"Not run: denied by {reasons(ruling)}.", ruling=ruling)
+        return not_run(state, "planned", f"{reasons(ruling)}. Describe this call as a step of your plan.", ruling)
+    return not_run(state, "denied", f"denied by {reasons(ruling)}.", ruling)
 
 
 async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments: dict[str, Any]) -> None:
@@ -70,11 +72,11 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
         allowed = min(allowed, max(kit.role.budget.seconds - task.spent.seconds, 0) + 0.01)
     outcome: ev.Outcome = "error"
     text = None
-    with owned.limited(allowed, effect=not is_read):
+    with owned.limited(allowed, effect=not is_read) as limit:
         try:
             outcome, text = "ok", await kit.toolbox.run(call.tool, arguments, context, owned.desk.threads)
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
-            if (current := asyncio.current_task()) and current.cancelling():
+            if limit.expired or owned.desk.halted:
                 raise asyncio.CancelledError from None
             log.info("Tool %s raised in task %s", call.tool, task.id, exc_info=True)
             text = f"Error: {type(error).__name__}: {error}"

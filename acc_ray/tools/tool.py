@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from acc_ray.core.errors import BadInput
 from acc_ray.core.roles import Effect, Risk, ToolSpec
-from acc_ray.core.values import JsonObject
+from acc_ray.core.values import JsonObject, as_text
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -40,6 +40,8 @@ class Tool(Generic[_P, _R]):
             # Resolved now: a pickled function loses the globals that only its annotations name.
             self.hints = get_type_hints(function, include_extras=True)
             self.spec = ToolSpec(name, description=description, parameters=schema_of(self.arguments), **declared)
+            if '"writeOnly":true' in as_text(self.spec.parameters):
+                raise TypeError("arguments are journaled, so none can be of a secret type. Read secrets in the tool.")
         except (NameError, TypeError, BadInput, PydanticUserError) as error:
             raise BadInput(f"{name or function!r} cannot be a tool: {str(error).splitlines()[0]}") from None
 

@@ -17,7 +17,7 @@ from acc_ray.core.errors import CodeUnavailable, suggest
 from acc_ray.core.prompts import RawCall
 from acc_ray.core.roles import READ_RESULT, PinnedRole
 from acc_ray.core.spec import explain
-from acc_ray.core.values import Json, JsonObject, parse_json
+from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 from acc_ray.tools.code import Loader
 from acc_ray.tools.tool import Context, Tool
 
@@ -81,7 +81,7 @@ class Toolbox:
             raise ValueError(f"the role no longer has the tool {call.tool!r}")
         model = self.tools[call.tool].arguments
         values = _validate(model, msgspec.json.encode(call.args))
-        if _dump(values) != call.args:
+        if (again := _dump(values)) != call.args and not _same_but_for_sets(self.tools[call.tool], again, call.args):
             raise ValueError("its arguments change when they are validated again, so the gate cannot judge them")
         return {field.alias or name: getattr(values, name) for name, field in model.model_fields.items()}
 
@@ -124,6 +124,15 @@ def _validate(model: type[BaseModel], text: str | bytes) -> BaseModel:
 
 def _dump(values: BaseModel) -> Json:
     return msgspec.json.decode(values.model_dump_json(by_alias=True, round_trip=True, warnings=False))
+
+
+def _same_but_for_sets(tool: AnyTool, one: Json, other: Json) -> bool:
+    def unordered(value: Json) -> Json:
+        if isinstance(value, dict):
+            return {key: unordered(inner) for key, inner in value.items()}
+        return sorted(map(unordered, value), key=repr) if isinstance(value, list) else value
+
+    return '"uniqueItems":true' in as_text(tool.spec.parameters) and bool(unordered(one) == unordered(other))
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
