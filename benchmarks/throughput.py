@@ -32,7 +32,7 @@ class Load:
 
 LOADS = [
     Load("64 in flight", 64, 0, 320),
-    Load("512 in flight, 200 ms model", 512, 200, 1536),
+    Load("512 in flight, 200 ms model", 512, 200, 1024),
     Load("alone", 1, 0, 100),
 ]
 

@@ -133,9 +133,9 @@ value_at(args, path) := found if {
 }
 
 fails(op, value, operand) if {
-	is_number(value)
-	not compares(op, value, operand)
 	op in {"gt", "gte", "lt", "lte"}
+	number := as_number(value)
+	not compares(op, number, operand)
 }
 
 fails("eq", value, operand) if {
@@ -174,6 +174,14 @@ fails("prefix", value, operand) if {
 fails("matches", value, operand) if {
 	is_string(value)
 	regex.match(operand, value) == false
+}
+
+as_number(value) := value if is_number(value)
+
+# A decimal travels as text, so that it stays exact.
+as_number(value) := to_number(value) if {
+	is_string(value)
+	regex.match(`^-?(0|[1-9][0-9]{0,29})(\.[0-9]{1,30})?$`, value)
 }
 
 compares("gt", value, operand) if value > operand

@@ -201,3 +201,20 @@ def test_up_in_the_foreground_ends_as_systemd_expects(project, how, code):
             next(p for p in psutil.Process(up.pid).children(recursive=True) if p.name() == "gcs_server").kill()
         assert (up.wait(60), "Traceback" in up.stderr.read()) == (code, False)
     assert json_of("status", code=1)["lost"] == bool(code)
+
+
+def test_a_role_whose_file_is_gone_is_pointed_out_and_can_be_retired(project, server):
+    write("roles/old/role.yaml", "purpose: Old.")
+    cli("up")
+    try:
+        Path("roles/old/role.yaml").unlink()
+        assert "replicas: 0" in cli("up").stderr
+        write("acc-config.yaml", Path("acc-config.yaml").read_text() + "\nagents: [{role: old, replicas: 0}]")
+        assert "old-1" not in cli("up").stdout
+        assert "no agents" in cli("run", "old", "hi", code=2).stderr
+
+        server.script.append((400, {}, b"no"))
+        cli("run", "clerk", "hi", "--id", "t-1", code=1)
+        assert cli("retry", "t-1").stdout == "answer: hi\n"
+    finally:
+        cli("down")

@@ -3,10 +3,13 @@
 import asyncio
 import pickle
 import stat
+from decimal import Decimal
+from typing import Literal
 
+import pandas
 import pytest
 from helpers import ending, waiting
-from pydantic import SecretStr
+from pydantic import BaseModel, SecretStr
 from shop import BIG
 
 import acc_ray as acc
@@ -125,6 +128,33 @@ def test_a_start_updates_changed_roles_only_and_removes_none(model, home):
     assert versions(acc.Role("a", purpose="new"))[0][-1] == ("a", 2)
 
 
+class Target(BaseModel):
+    env: Literal["dev", "prod"]
+
+
+@acc.tool(effect="write")
+def deploy(to: Target | None, cost: Decimal = Decimal(0)):
+    return pandas.DataFrame({"row": range(100)})
+
+
+def test_pydantic_inputs_nested_rules_decimals_and_tables_mean_what_users_expect(start, model):
+    model.will([call("deploy", to={"env": "prod"}, cost=cost) for cost in (5, 100.5)], "ok")
+    team = start(deploy, rules=[acc.Rule("dear", then="deny", when={"to.env": "prod", "cost": {"gt": 100}})])
+    result = team.run("clerk", Target(env="prod"))
+    assert model.prompts[0].messages[-1]["content"] == '{"env":"prod"}'
+    assert [call.args["cost"] for call in result.skipped_calls] == ["100.5"]
+    assert "50,50" in result.tool_calls[0].result
+
+
+def test_a_failed_task_can_be_retried_from_its_last_step(start, model, shop):
+    model.will(call("refund", order="A"), ModelError("down"), "Done.")
+    team = start(*shop.tools())
+    task = team.task(ending(team).task_id)
+    assert (task.retry().result(10).output, len(shop.refunds)) == ("Done.", 1)
+    with pytest.raises(acc.AccError, match="Only a failed or blocked"):
+        task.retry()
+
+
 def log_in(password: SecretStr):
     pass
 
@@ -170,6 +200,13 @@ def test_bad_input_is_named_and_stores_nothing(start, attempt, message):
     [
         (lambda shop: acc.Role("a", purpos="x"), "Did you mean 'purpose'"),
         (lambda shop: acc.Role("a b"), "name"),
+        (lambda shop: acc.tool(effect="read")(type(shop).lookup), "bound method"),
+        (lambda shop: acc.tool(effect="read", name="g")(lambda: (yield)), "generator"),
+        (lambda shop: acc.Role("a", tools=[deploy], rules=[acc.Rule("r", then="deny", when={"to.evn": 1})]), "'env'"),
+        (
+            lambda shop: acc.Role("a", tools=[deploy], rules=[acc.Rule("r", then="deny", when={"to.env": "pro"})]),
+            "'prod'",
+        ),
         (lambda shop: acc.tool(effect="write")(log_in), "secret type"),
         (lambda shop: acc.Role("a", tools=[len]), "not a tool"),
         (lambda shop: acc.Role("a", tools=["nowhere:f"]), "cannot be imported"),

@@ -61,7 +61,7 @@ def test_the_mode_table(tool, row):
 @pytest.mark.parametrize(
     ("tests", "fires", "clears"),
     [
-        ({"gt": 10}, [11, 10.5, 10**30, "3", None, True, {}], [10, -1, 9.99]),
+        ({"gt": 10}, [11, 10.5, 10**30, "10.01", "0x1", "", None, True, {}], [10, -1, 9.99, "9.50"]),
         ({"gte": 1, "lt": 5}, [1, 4.5], [0, 5]),
         ({"lte": 0.5}, [0.5, 0, 1e-9], [0.51, 1e30]),
         ({"eq": "a"}, ["a", 1, ["a"]], ["b", "A", None]),
@@ -108,8 +108,9 @@ def test_a_tainted_task_asks_before_a_destination_that_is_not_listed(place, verd
     assert decide(listing, "fetch", {"x": place}).verdict == "allow"
 
 
+numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.sampled_from(["1", "-2.50"])
 values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
+    st.none() | st.booleans() | numbers | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
     max_leaves=3,
 )

@@ -115,11 +115,14 @@ import subprocess, sys, time
 import acc_ray as acc
 from acc_ray.runtime import cluster
 
-cluster.WATCH_EVERY = 0.1
+cluster.WATCH_EVERY = 0.4
 team = acc.connect()
 subprocess.run([sys.argv[1], "down"], check=True, capture_output=True)
-time.sleep(2)
-team.submit("assistant", "late", id="t-1")
+try:
+    team.run("assistant", "late", id="t-1", timeout=20)
+except acc.NotRunning:
+    time.sleep(1)
+assert sys.excepthook is sys.__excepthook__
 print(sys.modules["ray"].is_initialized())
 with acc.start() as again:
     print(again.task("t-1").result(30).output)

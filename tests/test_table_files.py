@@ -47,6 +47,8 @@ def test_a_file_as_people_save_it_gives_the_same_rows(name, content):
         ("a.csv", "text,text\na,b\n", "two columns"),
         ("a.csv", "text\né\n".encode("cp1252"), "Save it as UTF-8"),
         ("a.csv", "", "no rows"),
+        ("a.csv", "id,kind\n1,text\n2,image\n", "no column 'text'"),
+        ("a.tsv", 'id\ttext\n1\t"Great\n2\tsize 5"\n', "line 2 runs on"),
         ("a.csv", "id,text\n", "no rows"),
         ("a.jsonl", '{"text": "a"}\n[1]\n', "line 2"),
         ("a.parquet", "nonsense", "not a Parquet file"),
@@ -65,12 +67,16 @@ def test_each_row_is_written_as_itself(name):
     assert read_table(Path(name), "text")[0] == rows
 
 
+def test_tabs_without_quoting_keep_their_quotes():
+    assert column(write("a.tsv", 'id\ttext\n1\t"Great" product\n')) == ['"Great" product']
+
+
 def test_text_never_becomes_a_formula():
     write_table(Path("a.csv"), [{"text": text} for text in ("=1+1", " @cmd", "-2+3", "+1", "-2.5", -3)])
     assert column("a.csv") == ["'=1+1", "' @cmd", "'-2+3", "+1", "-2.5", "-3"]
 
 
-cells = st.text(st.sampled_from('ab ,;|\t"\né'), min_size=1).filter(lambda text: text.strip() == text)
+cells = st.text(st.sampled_from('ab ,;|\t"\né'), min_size=1).filter(lambda t: t.strip() == t and not {*"\t\n"} <= {*t})
 
 
 @given(

@@ -1,5 +1,7 @@
 """`init`, `up`, `down` and `models pull`."""
 
+import os
+import re
 import signal
 import threading
 from pathlib import Path
@@ -8,12 +10,12 @@ from typing import Annotated
 import typer
 
 import acc_ray as acc
-from acc_ray.cli.output import say
+from acc_ray.cli.output import note, say
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
 
 _CONFIG = """\
 agent:
-  collective_id: {name}
+  collective_id: "{name}"
 
 # With no `llm`, the embedded model runs on this machine's processor. For a server:
 # llm:
@@ -31,14 +33,14 @@ agent:
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to put the project.")] = Path()) -> None:
     """Write acc-config.yaml and a first role."""
-    import os
-
     from acc_ray.config.project import CONFIG_NAME, DEFAULT_ROLE, checked_collective
     from acc_ray.config.settings import DEFAULT_COLLECTIVE
     from acc_ray.shipped import SHIPPED
 
     role = Path("roles", DEFAULT_ROLE, "role.yaml")
-    name = checked_collective(os.environ.get("ACC_COLLECTIVE_ID") or DEFAULT_COLLECTIVE)
+    # Named after its folder, since two projects of one name would share a home.
+    of_folder = re.sub(r"[^A-Za-z0-9]+", "-", folder.resolve().name).strip("-")[:63]
+    name = checked_collective(os.environ.get("ACC_COLLECTIVE_ID") or of_folder or DEFAULT_COLLECTIVE)
     for path, text in (
         (folder / CONFIG_NAME, _CONFIG.format(name=name)),
         (folder / role, (SHIPPED / role).read_text()),
@@ -60,12 +62,16 @@ def up(
     drain: Annotated[float, typer.Option(min=0, help="Seconds that running tasks get at SIGTERM.")] = 30,
 ) -> None:
     """Start the collective, or apply changed files to it."""
+    from acc_ray.config.project import DEFAULT_ROLE, Project
+
     ending = threading.Event()
     if foreground:
         signal.signal(signal.SIGTERM, lambda *_: ending.set())
     team = acc.start(standing=not foreground)
     status = team.status()
     say(f"{team.name} is up on {status.cluster}, with {', '.join(agent.id for agent in status.agents) or 'no agents'}.")
+    for role in sorted({agent.role for agent in status.agents} - {*Project.load().role_names(), DEFAULT_ROLE}):
+        note(f"Role {role!r} is from an earlier start. To retire it, list it under `agents` with `replicas: 0`.")
     if not foreground:
         return team.close()
     signal.signal(signal.SIGINT, lambda *_: ending.set())

@@ -44,8 +44,9 @@ def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
         group.command(command.__name__.removesuffix("_file"))(command)
 
 
-_add(app, demo.demo, lifecycle.init, lifecycle.up, lifecycle.down, work.run, work.map_file, work.result, work.cancel)
-_add(app, inspect.status, inspect.logs, inspect.verify, oversight.stop, oversight.resume)
+_add(app, demo.demo, lifecycle.init, lifecycle.up, lifecycle.down, work.run, work.map_file)
+_add(app, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
+_add(app, oversight.stop, oversight.resume)
 _add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve)
 _add(models, lifecycle.pull)
 decisions.callback(invoke_without_command=True)(oversight.overview)

@@ -27,7 +27,7 @@ def note(text: str) -> None:
 def say_json(value: object, indent: int = 2) -> None:
     import msgspec
 
-    from acc_ray.core.display import plain
+    from acc_ray.core.values import plain
 
     say(msgspec.json.format(msgspec.json.encode(value, enc_hook=plain), indent=indent).decode())
 

@@ -10,7 +10,7 @@ import typer
 
 import acc_ray as acc
 from acc_ray.cli.output import AsJson, note, say, say_json
-from acc_ray.core.errors import NotFound, NotRunning
+from acc_ray.core.errors import BadInput, NotFound, NotRunning
 
 if TYPE_CHECKING:
     from acc_ray.client.collective import MapOptions
@@ -43,12 +43,14 @@ def run(
     checked_input(text)
 
     def work(team: "acc.Collective") -> int:
+        if role in team.roles() and all(agent.role != role for agent in team.agents()):
+            raise BadInput(f"Role {role!r} has no agents. Raise its replicas, then run `acc up`.")
         task = team.submit(role, text, id=task_id, session=session, **options)
         try:
             return _report(task, wait, as_json)
         except KeyboardInterrupt:
             task.cancel()
-            note(f"Task {task.id} is {task.state}.")
+            note(f"Task {task.id} is {task.state}. {task.peek().detail}")
             raise
 
     raise typer.Exit(_with_agents(role, work))
@@ -83,7 +85,11 @@ def map_file(
             note(f"Task {first.task_id} is {first.state}. {first.detail} {advice}.")
         return 1 if first else 0
 
-    raise typer.Exit(_with_agents(role, work))
+    try:
+        raise typer.Exit(_with_agents(role, work))
+    except KeyboardInterrupt:
+        note("Interrupted. Finished rows are kept: run the same command again to go on.")
+        raise
 
 
 def result(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
@@ -92,6 +98,12 @@ def result(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None
     if task.state in ("accepted", "running", "waiting"):
         raise typer.Exit(_with_agents(None, lambda team: _report(team.task(task_id), wait, as_json)))
     raise typer.Exit(_report(task, wait, as_json))
+
+
+def retry(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
+    """Reopen a failed or blocked task, and print its answer."""
+    acc.connect(attach=False).task(task_id).retry()
+    result(task_id, wait, as_json)
 
 
 def cancel(task_id: TaskId) -> None:

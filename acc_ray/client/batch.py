@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from acc_ray.client.channel import Channel, operator_name
 from acc_ray.core import events as ev
-from acc_ray.core.display import Displayed, Table, plain
+from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import BadInput, NotFound
 from acc_ray.core.events import ENDED
 from acc_ray.core.results import Result, result_of
-from acc_ray.core.values import JsonObject, as_text
+from acc_ray.core.values import JsonObject, as_text, plain
 from acc_ray.journal.commit import Write
 from acc_ray.journal.schema import chunks
 from acc_ray.runtime.intake import Submission, check_same

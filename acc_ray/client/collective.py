@@ -81,7 +81,7 @@ class Collective(Displayed):
         try:
             return task.checked(self._channel.loop.block(self._channel.run(submission), timeout))
         except TimeoutError:
-            raise TimeoutError(f"Task {task.id} has not ended after {timeout} s, and goes on.") from None
+            raise task.overdue(timeout) from None
 
     async def arun(self, role: str, input: object, **options: Unpack[Options]) -> Result:
         submission = self._submission(role, input, True, options)

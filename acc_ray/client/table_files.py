@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -112,10 +113,11 @@ def _read_json_lines(text: str) -> list[JsonObject]:
     return rows
 
 
-def _read_csv(text: str, column: str) -> list[JsonObject]:
+def _read_csv(text: str, column: str, quote: bool = True) -> list[JsonObject]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_INPUT_BYTES))
     separator, header_index = _find_header(text, column)
-    reader = csv.reader(io.StringIO(text), delimiter=separator, strict=True, skipinitialspace=True)
+    quoting: Any = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
+    reader = csv.reader(io.StringIO(text), delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True)
     rows, line = [], 1
     try:
         header = [name.strip() for name in next(islice(reader, header_index, None))]
@@ -129,10 +131,14 @@ def _read_csv(text: str, column: str) -> list[JsonObject]:
                     f"line {line} has {len(cells)} cells and the header has {len(header)}. "
                     f"Put quotes around text that holds {separator!r}."
                 )
+            if separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise BadInput(f"a quote on line {line} runs on over later rows. Close it, or save the file as CSV.")
             if any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
                 rows.append(dict(zip(names, cells, strict=False)))
             line = reader.line_num + 1
     except csv.Error as error:
+        if separator == "\t" and quote:  # many programs write tabs between cells and no quoting at all
+            return _read_csv(text, column, quote=False)
         raise BadInput(f"line {line} is not valid CSV: {error}. Check its quotes.") from None
     empty = [names[n] for n, name in enumerate(header) if not name and not any(row.get(names[n]) for row in rows)]
     return [{name: cell for name, cell in row.items() if name not in empty} for row in rows]
@@ -151,7 +157,13 @@ def _find_header(text: str, column: str) -> tuple[str, int]:
         for separator, top in tops.items()
         for index, cells in enumerate(top)
     ]
-    naming = [row for row in rows if _same(column) in map(_same, row[2])]
+    naming = [
+        (separator, index, cells)
+        for separator, index, cells in rows
+        if _same(column) in map(_same, cells)
+        # Under a row as wide as itself it is data that happens to hold the word.
+        and not any(len([*filter(str.strip, above)]) >= max(len(cells), 2) for above in tops[separator][:index])
+    ]
     if not rows:
         raise BadInput("it has no rows.")
     separator, index, _ = max(naming or rows, key=lambda row: (len(row[2]), -row[1]))

@@ -66,7 +66,7 @@ class Task(Displayed):
             try:
                 self._channel.loop.block(self._channel.watcher.settled(self.id, patient=True), timeout)
             except TimeoutError:
-                raise TimeoutError(f"Task {self.id} is still {self.state} after {timeout} s, and goes on.") from None
+                raise self.overdue(timeout) from None
         return self.checked(self.peek())
 
     def events(self, after: int = 0) -> Records:
@@ -97,6 +97,11 @@ class Task(Displayed):
             with suppress(TimeoutError, NotRunning):
                 channel.loop.block(channel.watcher.settled(self.id, patient=False), CANCEL_WAIT)
 
+    def retry(self, by: str | None = None) -> "Task":
+        """Reopen a failed or blocked task with a fresh budget. It goes on from its last step."""
+        self._channel.journal.write(self._channel.key, Write(self.id, [ev.TaskRetried(operator_name(by))]))
+        return self
+
     def checked(self, result: Result) -> Result:
         """The result if the task completed, else the error that stands for it."""
         if result.state == "completed":
@@ -106,6 +111,11 @@ class Task(Displayed):
         decisions = pending(self._channel.journal, self.id)
         ids = f" Open decisions: {', '.join(decision.id for decision in decisions)}." if decisions else ""
         raise TaskWaiting(f"Task {self.id} waits. {result.detail}{ids}", self, decisions)
+
+    def overdue(self, timeout: float | None) -> Exception:
+        if holder_of(self._channel.journal):
+            return TimeoutError(f"Task {self.id} has not ended after {timeout} s, and goes on.")
+        return NotRunning(f"The collective is not running. Task {self.id} goes on at its next start.")
 
     def tables(self) -> list[Table]:
         return [*self.peek().tables(), *self.events().tables()]

@@ -80,7 +80,7 @@ def load_role(name: str, folder: Path, over: JsonObject) -> tuple[Role, list[str
     """The role, from the project or else as shipped, and the keys in it that have no effect."""
     own = role_paths(folder)
     paths = role_paths(SHIPPED / "roles") | own
-    if name not in paths and not over.get("purpose"):
+    if name not in paths and not over.get("purpose") and over.get("replicas") != 0:
         raise NotFound(f"There is no {folder / name / 'role.yaml'}. {suggest(name, paths.keys() - {'_base'})}")
     base = _definition(own["_base"]) if "_base" in own else {}
     given = merged(merged(base, _definition(paths[name]) if name in paths else {}), over)
@@ -98,4 +98,6 @@ def _definition(path: Path) -> JsonObject:
     inner = found.pop("role_definition", {})
     if not isinstance(inner, dict):
         raise BadInput(f"{path}: role_definition must hold lines of `key: value`.")
-    return merged(found, inner)
+    if twice := sorted(found.keys() & inner.keys()):
+        raise BadInput(f"{path}: {twice[0]!r} stands both at the top and under role_definition. Keep one.")
+    return found | inner

@@ -7,6 +7,8 @@ from html import escape
 
 import msgspec
 
+from acc_ray.core.values import plain
+
 MAX_CELL_CHARS = 2000
 
 
@@ -57,11 +59,6 @@ _SPELLED_OUT = {code: f"\\u{code:04x}" for code in _CONTROLS if chr(code) not in
 def inert(text: str) -> str:
     """Spell out the characters that would steer a terminal or reorder a line."""
     return text.replace("\r\n", "\n").translate(_SPELLED_OUT)
-
-
-def plain(value: object) -> object:
-    """The fallback by which msgspec encodes a user's pydantic output."""
-    return value.model_dump(mode="json", by_alias=True) if hasattr(value, "model_dump") else str(value)
 
 
 def _json(value: object) -> str:

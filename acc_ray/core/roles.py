@@ -145,11 +145,10 @@ class PinnedRole(_Behaviour):
             if name not in self.tool_named:
                 raise ValueError(f"it has no tool {name!r}. {suggest(name, self.tool_named)}")
         for rule in self.rules:
-            subjects = self._subjects(rule).values()
-            if not any(rule.fields <= fields for fields in subjects):
-                known = set[str]().union(*subjects)
-                hint = suggest(min(rule.fields - known or rule.fields, default=""), known)
-                raise ValueError(f"rule {rule.id!r} can never apply: nothing has all the fields it tests. {hint}")
+            problems = [rule.mismatch(schema) for schema in self._subjects(rule).values()]
+            if all(problems):
+                why = " Or ".join(dict.fromkeys(filter(None, problems))) or "the role has no tools."
+                raise ValueError(f"rule {rule.id!r} can never apply: {why}")
         return self
 
     @cached_property
@@ -171,15 +170,17 @@ class PinnedRole(_Behaviour):
 
     def subjects_of(self, rule: Rule) -> list[str]:
         """The tools, or the input or output, to which a rule applies."""
-        return [name for name, fields in self._subjects(rule).items() if rule.fields <= fields]
+        return [name for name, schema in self._subjects(rule).items() if rule.fields <= schema["properties"].keys()]
 
-    def _subjects(self, rule: Rule) -> dict[str, set[str]]:
+    def _subjects(self, rule: Rule) -> dict[str, JsonObject]:
+        """The schema of what the rule would read in each."""
         if rule.on == "input":
-            return {"input": {"text", "value"}}
+            return {"input": {"properties": {"text": {}, "value": {}}}}
         if rule.on == "output":
-            return {"output": {"text", "value"} if self.output else {"text"}}
+            value = {"value": self.output} if self.output else {}
+            return {"output": {"properties": {"text": {}} | value, "$defs": (self.output or {}).get("$defs", {})}}
         named = (tool for tool in self.tools if rule.tool in (None, tool.name))
-        return {tool.name: set(tool.parameters.get("properties", ())) for tool in named}
+        return {tool.name: {"properties": {}} | tool.parameters for tool in named}
 
 
 def _check_unique(what: str, names: Iterable[str]) -> None:

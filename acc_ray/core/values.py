@@ -4,6 +4,7 @@ from hashlib import sha256
 from typing import Any
 
 import msgspec
+from pydantic import BaseModel
 
 from acc_ray.core.errors import BadInput
 
@@ -52,15 +53,22 @@ def parse_json(text: str | bytes) -> Json:
 def checked_input(value: object) -> Json:
     """A task's input, exactly as the journal will give it back."""
     try:
-        encoded = msgspec.json.encode(value)
+        encoded = msgspec.json.encode(value, enc_hook=plain)
         if len(encoded) > MAX_INPUT_BYTES:
             raise ValueError(f"it has {len(encoded):,} bytes, and the limit is {MAX_INPUT_BYTES:,}")
-        plain = value if type(value) is str else parse_json(encoded)
+        stored = value if type(value) is str else parse_json(encoded)
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"The input cannot be used: {error}. Pass text or a JSON value within the limits.") from None
-    if plain is None or (isinstance(plain, str) and not plain.strip()):
+    if stored is None or (isinstance(stored, str) and not stored.strip()):
         raise BadInput("The input is empty. Pass text or a JSON value.")
-    return plain
+    return stored
+
+
+def plain(value: object) -> Json:
+    """The hook by which msgspec encodes a pydantic object."""
+    if not isinstance(value, BaseModel):
+        raise TypeError(f"a {type(value).__name__} is not JSON")
+    return value.model_dump(mode="json", by_alias=True)
 
 
 def checked_name(what: str, name: object) -> str:

@@ -73,7 +73,7 @@ class OpenAICompat:
             headers = {"Content-Type": "application/json"}
             if name := self._model.api_key_env:
                 if not (key := os.environ.get(name, "").strip()):
-                    raise ModelError(f"{name} is not set where the agents run. Set it, then start the collective anew.")
+                    raise ModelError(f"{name} is not set where the agents run. Set it, and run `acc down`, `acc up`.")
                 headers["Authorization"] = f"Bearer {key}"
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0),

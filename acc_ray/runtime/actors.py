@@ -152,6 +152,9 @@ class RayHost:
         except RayError as error:
             raise self.failure(name, error) from None
 
+    def knows(self, name: str) -> bool:
+        return name in self._handles
+
     def handle(self, name: str) -> Any:
         if name not in self._handles:
             try:

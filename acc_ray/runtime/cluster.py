@@ -195,6 +195,8 @@ def _connect(address: str, ours: bool) -> None:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         Config.initialize("")
     worker._worker_logs_enabled = False  # Ray would print a page for each death of an actor, which loses nothing
+    if sys.excepthook is worker.custom_excepthook:  # it reports to the cluster first, and hangs if that has gone
+        sys.excepthook = worker.normal_excepthook
     handler = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)

@@ -38,7 +38,8 @@ class RayCrew:
         self._host = RayHost(Site(home, holder.id, holder.node), namespace)
 
     async def call(self, name: str, method: str, *arguments: object) -> Any:
-        if not self._cluster.connected:
+        # Looking an actor up in a cluster that has gone blocks for a minute.
+        if not self._cluster.connected or not (self._host.knows(name) or listens(self.holder.address)):
             raise ConnectionError(f"{self.holder} has gone")
         return await self._host.call(name, method, *arguments)
 

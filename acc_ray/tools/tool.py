@@ -37,6 +37,10 @@ class Tool(Generic[_P, _R]):
         try:
             if not (inspect.isfunction(function) or inspect.ismethod(function)):
                 raise TypeError("it is not a function or a method")
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                raise TypeError("it is a generator. Return the whole result.")
+            if "self" in inspect.signature(function).parameters:
+                raise TypeError("it takes `self`. Declare the bound method: acc.tool(effect=...)(instance.method).")
             # Resolved now: a pickled function loses the globals that only its annotations name.
             self.hints = get_type_hints(function, include_extras=True)
             self.spec = ToolSpec(name, description=description, parameters=schema_of(self.arguments), **declared)

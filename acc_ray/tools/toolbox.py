@@ -147,6 +147,14 @@ def _text(value: object) -> str:
     if isinstance(value, str):
         return value
     try:
-        return to_json(value, fallback=str, inf_nan_mode="strings").decode()
+        return to_json(value, fallback=_whole, inf_nan_mode="strings").decode()
     except ValueError:
         return repr(value)
+
+
+def _whole(value: Any) -> object:
+    """Tables and arrays in full: their own text leaves rows out."""
+    for method in ("to_pylist", "tolist", "to_csv"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return str(value)
