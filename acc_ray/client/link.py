@@ -11,7 +11,7 @@ from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.intake import Notice, Submission
 
 BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller call
-LINGER = 0.002
+LINGER = 0.004
 CALL_TIMEOUT = 10.0
 REST = 1.0  # after a failed call
 

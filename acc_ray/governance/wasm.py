@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -54,6 +55,7 @@ _SHIM = """
     (i32.store offset=4 (global.get $block) (local.get $out))))
 """
 _encode_lines = msgspec.json.Encoder().encode_lines
+_NO_VALUES = SimpleNamespace(params=(), results=())
 _BLOCK = struct.Struct("<II")
 
 
@@ -118,6 +120,7 @@ class Instance:
         imports = [wasmtime.Global(store, constant, value) for value in (self._block, document)]
         shim = wasmtime.Instance(store, policy.shim, [self._memory, *imports, self._exports["opa_eval"]])
         self._run: Any = shim.exports(store)["run"]
+        self._run.type = lambda _: _NO_VALUES  # else it is asked of the engine anew at every call
         self._view = self._look()
 
     def evaluate(self, entry_point: str, inputs: Sequence[object]) -> bytes:

@@ -1,7 +1,9 @@
 """Group commit for an event loop: the writes that arrive during one commit share the next."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from acc_ray.core.errors import JournalError
 from acc_ray.core.keys import Key
@@ -10,8 +12,9 @@ from acc_ray.journal.journal import Journal
 
 
 class Writer:
-    def __init__(self, journal: Journal, key: Key) -> None:
-        self._journal, self._key = journal, key
+    def __init__(self, journal: Journal, key: Key, alone: Callable[[], bool] = lambda: False) -> None:
+        """While `alone()` holds, nothing else needs the loop, and a commit is quicker without the hop to a thread."""
+        self._journal, self._key, self._alone = journal, key, alone
         self._queue: list[tuple[Write, asyncio.Future[int]]] = []
         self._flushing: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "journal")
@@ -36,7 +39,8 @@ class Writer:
         writes, loop = [write for write, _ in group], asyncio.get_running_loop()
         errors: list[Exception | None]
         try:
-            receipt = await loop.run_in_executor(self._thread, self._journal.commit, self._key, writes)
+            commit = partial(self._journal.commit, self._key, writes)
+            receipt = commit() if self._alone() else await loop.run_in_executor(self._thread, commit)
             control, errors = receipt.control, [*receipt.refusals]
         except Exception as error:  # noqa: BLE001 - it goes to every writer in the group, who would else wait for ever
             control, errors = 0, [error if isinstance(error, JournalError) else JournalError(repr(error))] * len(group)

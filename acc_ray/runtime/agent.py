@@ -42,7 +42,8 @@ class Agent:
             raise AccError(f"The key of {agent_id} is not the one that the arbiter registered.")
         self._me = self._presence.incarnation
         journal.write(key, Write(None, [ev.AgentStarted(agent_id, self._me)]))
-        self._desk = Desk(journal, Writer(journal, key), self._role, self._me, load, open_backend)
+        writer = Writer(journal, key, alone=lambda: len(self._jobs) == 1)
+        self._desk = Desk(journal, writer, self._role, self._me, load, open_backend)
         self._mailboxes: dict[str, Mailbox] = {}
         self._jobs: set[asyncio.Task[None]] = set()
         self._held: dict[str, Owned | None] = {}  # None while the claim commits
