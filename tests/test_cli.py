@@ -196,6 +196,7 @@ def test_up_in_the_foreground_ends_as_systemd_expects(project, how, code):
         if how == "sigterm":
             up.terminate()
         elif how == "down":
+            assert "ends when that process does" in cli("up").stderr
             cli("down")
         else:
             next(p for p in psutil.Process(up.pid).children(recursive=True) if p.name() == "gcs_server").kill()

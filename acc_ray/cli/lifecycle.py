@@ -73,6 +73,8 @@ def up(
     for role in sorted({agent.role for agent in status.agents} - {*Project.load().role_names(), DEFAULT_ROLE}):
         note(f"Role {role!r} is from an earlier start. To retire it, list it under `agents` with `replicas: 0`.")
     if not foreground:
+        if status.ends_with_its_starter:
+            note("Another process started that cluster, and the collective ends when that process does.")
         return team.close()
     signal.signal(signal.SIGINT, lambda *_: ending.set())
     while not ending.wait(1):

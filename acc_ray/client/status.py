@@ -42,6 +42,7 @@ class Status(Displayed):
     running: bool
     lost: bool  # its cluster died, and was not stopped
     cluster: str | None
+    ends_with_its_starter: bool
     stopped: str | None  # who set STOP ALL, and why
     agents: Agents
     services: dict[str, int | None]  # the process ids of the arbiter, observer and model; None if down
@@ -91,8 +92,21 @@ def status_of(journal: Journal) -> Status:
         agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, pid, node, control.keys[name]))
     stopped = f"set by {control.stop.by}. {control.stop.reason}".strip() if control.stop else None
     lost = holder is None and Leases(journal).left_behind()
-    where = (control.name, str(journal.home.path), holder is not None, lost, str(holder) if holder else None)
-    return Status(*where, stopped, agents, services, dict(+tasks), dict(+waiting), len(pending(journal)), head.seq)
+    return Status(
+        collective=control.name,
+        home=str(journal.home.path),
+        running=holder is not None,
+        lost=lost,
+        cluster=str(holder) if holder else None,
+        ends_with_its_starter=holder is not None and holder.kind in ("private", "in-process"),
+        stopped=stopped,
+        agents=agents,
+        services=services,
+        tasks=dict(+tasks),
+        waiting=dict(+waiting),
+        decisions=len(pending(journal)),
+        events=head.seq,
+    )
 
 
 def _counted(counts: dict[str, int]) -> str:
