@@ -119,7 +119,8 @@ class Instance:
         constant = wasmtime.GlobalType(wasmtime.ValType.i32(), False)
         imports = [wasmtime.Global(store, constant, value) for value in (self._block, document)]
         shim = wasmtime.Instance(store, policy.shim, [self._memory, *imports, self._exports["opa_eval"]])
-        self._run: Any = shim.exports(store)["run"]
+        shim_exports: Any = shim.exports(store)
+        self._run = shim_exports["run"]
         self._run.type = lambda _: _NO_VALUES  # else it is asked of the engine anew at every call
         self._view = self._look()
 
