@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -177,7 +178,8 @@ def test_map_killed_half_way_finishes_without_redoing_a_finished_row(project, se
         until(lambda: not server.script, timeout=90)
         first.kill()
 
-    assert "30 rows had ended" in cli(*command).stderr
+    # The four open rows resume as the collective starts, and may end before the command counts.
+    assert re.search(r"\b3[0-4] rows come from an earlier run", cli(*command).stderr)
     with Path("out.csv").open() as file:
         assert [row["output"] for row in csv.DictReader(file)] == [f"answer: row {n}" for n in range(60)]
     asked = Counter(request["messages"][-1]["content"] for request in server.requests)

@@ -79,7 +79,7 @@ def map_file(
         empty = f", {count} skipped as empty" if (count := job.ids.count(None)) else ""
         say(f"Wrote {output}: {batch.summary()}{empty}.")
         if batch.reused:
-            note(f"{batch.reused} rows had ended in an earlier run. To do them afresh, give a new --name.")
+            note(f"{batch.reused} rows come from an earlier run. To do them afresh, give a new --name.")
         if first := next((result for result in batch if result.state != "completed"), None):
             advice = "See `acc oversight`, then run this again" if first.state == "waiting" else "Try --retry-failed"
             note(f"Task {first.task_id} is {first.state}. {first.detail} {advice}.")
