@@ -35,8 +35,7 @@ def demo(context: typer.Context) -> None:
     """See tools, an approval, a crash and the journal at work. Needs no input."""
     from acc_ray.config.project import Project
 
-    began, configured = time.monotonic(), Project.load().model()
-    model = acc.Model(model=configured.model if configured.backend == "embedded" else None, max_tokens=80)
+    began, model = time.monotonic(), acc.Model(model=Project.load().embedded_model(), max_tokens=80)
     with tempfile.TemporaryDirectory(prefix="acc-demo-") as folder:
         bank, home = Path(folder, "bank"), context.obj.home or Path(folder, "home")  # not ACC_HOME: that is in use
         bank.mkdir()

@@ -105,5 +105,5 @@ def pull(
     from acc_ray.config.project import Project
     from acc_ray.models.embedded.files import prepare
 
-    configured = Project.load().model()
-    say(str(prepare(model or (configured.model if configured.backend == "embedded" else None), to)))
+    configured = Project.load().embedded_model()
+    say(str(prepare(model or configured, to)))

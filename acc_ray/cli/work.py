@@ -1,4 +1,4 @@
-"""`run`, `map`, `result` and `cancel`."""
+"""`run`, `map`, `result`, `retry` and `cancel`."""
 
 import sys
 from collections.abc import Callable
@@ -94,8 +94,10 @@ def map_file(
 
 def result(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
     """Print a task's answer. An open task is seen through first."""
+    from acc_ray.core.events import ENDED
+
     task = acc.connect(attach=False).task(task_id)
-    if task.state in ("accepted", "running", "waiting"):
+    if task.state not in ENDED:
         raise typer.Exit(_with_agents(None, lambda team: _report(team.task(task_id), wait, as_json)))
     raise typer.Exit(_report(task, wait, as_json))
 
@@ -108,9 +110,11 @@ def retry(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
 
 def cancel(task_id: TaskId) -> None:
     """Cancel a task and close its approvals."""
+    from acc_ray.core.events import ENDED
+
     task = acc.connect(attach=False).task(task_id)
     task.cancel()
-    later = task.state in ("accepted", "running", "waiting")
+    later = task.state not in ENDED
     say(f"Task {task.id} is {task.state}" + (", and will end as cancelled." if later else "."))
 
 

@@ -9,7 +9,7 @@ import msgspec
 from acc_ray.client.batch import Batch
 from acc_ray.client.table_files import format_of, read_table, write_table
 from acc_ray.core.errors import BadInput
-from acc_ray.core.values import Json, JsonObject, digest_of
+from acc_ray.core.values import Json, JsonObject, digest_of, is_blank
 
 ADDED = ("output", "state", "reason", "task_id")
 
@@ -35,7 +35,7 @@ class FileJob:
         inputs, seen = {}, Counter[str]()
         for row in rows:
             value = msgspec.to_builtins(row.get(column))
-            if value is None or (isinstance(value, str) and not value.strip()):
+            if is_blank(value):
                 ids.append(None)
                 continue
             seen[digest := digest_of(value)[:16]] += 1

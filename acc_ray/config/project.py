@@ -66,6 +66,11 @@ class Project:
             return model.but(model=str(self.folder / model.model))
         return model
 
+    def embedded_model(self) -> str | None:
+        """The repository or folder that the settings name for the embedded model, if they do."""
+        model = self.model()
+        return model.model if model.backend == "embedded" else None
+
     def role_names(self) -> list[str]:
         """Those that the settings name, else every role in the project."""
         named = [entry.role for entry in self.settings.agents] + list(filter(None, [self.settings.agent.role]))

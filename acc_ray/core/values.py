@@ -50,6 +50,10 @@ def parse_json(text: str | bytes) -> Json:
     raise ValueError(f"JSON nests deeper than {MAX_DEPTH} levels")
 
 
+def is_blank(value: Json) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
 def checked_input(value: object) -> Json:
     """A task's input, exactly as the journal will give it back."""
     try:
@@ -59,7 +63,7 @@ def checked_input(value: object) -> Json:
         stored = value if type(value) is str else parse_json(encoded)
     except (TypeError, ValueError, RecursionError) as error:
         raise BadInput(f"The input cannot be used: {error}. Pass text or a JSON value within the limits.") from None
-    if stored is None or (isinstance(stored, str) and not stored.strip()):
+    if is_blank(stored):
         raise BadInput("The input is empty. Pass text or a JSON value.")
     return stored
 
