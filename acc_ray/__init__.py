@@ -19,10 +19,15 @@ if TYPE_CHECKING:
     from acc_ray.core.errors import BadInput as BadInput
     from acc_ray.core.errors import NotFound as NotFound
     from acc_ray.core.errors import NotRunning as NotRunning
+    from acc_ray.core.errors import OutcomeUnknown as OutcomeUnknown
+    from acc_ray.core.mcp import McpServer as McpServer
+    from acc_ray.core.mcp import McpTool as McpTool
+    from acc_ray.core.models import Model as Model
+    from acc_ray.core.pii import Pii as Pii
     from acc_ray.core.results import Result as Result
     from acc_ray.core.roles import Budget as Budget
-    from acc_ray.core.roles import Model as Model
     from acc_ray.core.roles import Role as Role
+    from acc_ray.core.roles import Sandbox as Sandbox
     from acc_ray.core.roles import Setpoints as Setpoints
     from acc_ray.core.rules import Rule as Rule
     from acc_ray.tools.tool import Context as Context
@@ -36,9 +41,12 @@ _NAMES_IN = {
     "client.oversight": ["Decision"],
     "client.session": ["Session"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],
-    "core.errors": ["AccError", "BadInput", "NotFound", "NotRunning"],
+    "core.errors": ["AccError", "BadInput", "NotFound", "NotRunning", "OutcomeUnknown"],
+    "core.mcp": ["McpServer", "McpTool"],
+    "core.models": ["Model"],
+    "core.pii": ["Pii"],
     "core.results": ["Result"],
-    "core.roles": ["Budget", "Model", "Role", "Setpoints"],
+    "core.roles": ["Budget", "Role", "Sandbox", "Setpoints"],
     "core.rules": ["Rule"],
     "tools.tool": ["Context", "tool"],
 }

@@ -7,7 +7,8 @@ import time
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action
-from acc_ray.core.roles import Model, PinnedRole, ToolSpec
+from acc_ray.core.models import Model
+from acc_ray.core.roles import PinnedRole, ToolSpec
 from acc_ray.core.rules import Rule
 from acc_ray.core.task import begin
 from acc_ray.governance.gate import Gate, gate_input

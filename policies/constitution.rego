@@ -1,8 +1,8 @@
 # Category A. The gate asks `data.acc.decision` about every model call, tool call and answer.
 #
-# input: kind ("input" for a model call, "tool", "output"), tool, args, destination, mode, tainted, approved,
+# input: kind ("input" for a model call, "tool", "output"), tool, args, listed, mode, tainted, approved,
 #        steps, tokens, millis (all spent so far) and now.
-# data:  stopped, and role: mode, tools, budget, destinations and rules (Category C, by kind and tool).
+# data:  stopped, and role: mode, tools, budget, trust_workspace and rules (Category C, by kind and tool).
 #
 # An allow is explicit and comes last. Whatever is missing or has the wrong type ends in a denial or a question.
 package acc
@@ -14,7 +14,7 @@ decision := ruling if well_formed
 well_formed if {
 	is_string(input.tool)
 	is_object(input.args)
-	is_string(input.destination)
+	is_boolean(input.listed)
 	is_boolean(input.tainted)
 	is_boolean(input.approved)
 	is_number(input.steps)
@@ -80,18 +80,24 @@ questions contains "A-taint" if {
 	tool.effect == "write"
 }
 
+# What is read from a trusted workspace taints nothing, so nothing tainted may get into it unseen.
+questions contains "A-taint" if {
+	input.tainted
+	tool.effect == "edit"
+	data.role.trust_workspace
+}
+
 questions contains "A-destination" if {
 	input.tainted
 	tool.network
-	not destination_listed
+	input.listed == false
 }
 
-destination_listed if input.destination in data.role.destinations
-
-destination_listed if {
-	some pattern in data.role.destinations
-	startswith(pattern, "*.")
-	endswith(input.destination, trim_prefix(pattern, "*"))
+# For the built-in fetch, a role's destinations are an allow-list from the first call on.
+questions contains "A-egress" if {
+	input.tainted == false
+	tool.fenced
+	input.listed == false
 }
 
 # Budgets (Category B) are checked before each model call.

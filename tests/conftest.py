@@ -8,8 +8,10 @@ from shop import Shop
 
 import acc_ray as acc
 from acc_ray.core.errors import ModelError
+from acc_ray.governance import secrets
 from acc_ray.models.embedded.files import prepare
 from acc_ray.runtime.cluster import Cluster
+from acc_ray.tools.sandbox.run import landlock_abi
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -23,6 +25,8 @@ def apart_from_the_user(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setenv("OLLAMA_HOST", "127.0.0.1:9")
+    monkeypatch.setattr(secrets, "_masks", [])
     monkeypatch.chdir(tmp_path)
 
 
@@ -54,6 +58,24 @@ def start(model, home):
 def server():
     with ChatServer() as server:
         yield server
+
+
+@pytest.fixture
+def spare():
+    with ChatServer() as server:
+        yield server
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    return tmp_path / "workspace"
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    if not landlock_abi():
+        missing("This kernel has no Landlock, which the sandbox needs.")
 
 
 @pytest.fixture(scope="module")

@@ -1,22 +1,28 @@
 import json
 import os
 import shutil
+import signal
+import socket
 import sqlite3
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 import acc_ray as acc
+from acc_ray.core.models import EMBEDDED_MODEL
+from acc_ray.models.embedded.files import SOURCE_FILES
+from acc_ray.runtime.holder import listens
 
 ROOT = Path(__file__).parent.parent
 ACC = str(Path(sys.executable).with_name("acc"))
+PNG = b"\x89PNG\r\n\x1a\n and so on"
 
 
 def missing(reason):
@@ -25,6 +31,14 @@ def missing(reason):
 
 def program(name, source):
     return shutil.which(name) or missing(f"{name} is not installed. Get it from {source}.")
+
+
+def source_weights(download=False):
+    """The embedded model's files as they are published, with the chat template that other servers need."""
+    from huggingface_hub import hf_hub_download
+
+    names = (*SOURCE_FILES, "tokenizer_config.json")
+    return [Path(hf_hub_download(EMBEDDED_MODEL, name, local_files_only=not download)) for name in names]
 
 
 def until(condition, timeout=30):
@@ -54,6 +68,35 @@ def ending(team, input="go", **options):
     with pytest.raises(acc.TaskError) as caught:
         team.run("clerk", input, **options)
     return caught.value.result
+
+
+def use(team, model, tool, /, **arguments):
+    """One call of a tool in a task of its own, as the result records it."""
+    model.will(acc.testing.call(tool, **arguments), "done")
+    result = team.run("clerk", "go")
+    return (*result.tool_calls, *result.skipped_calls)[0]
+
+
+def on_disk(home):
+    """Read by another process: closing a file of SQLite's would drop this one's locks on it."""
+    return subprocess.run(["cat", *(path for path in home.rglob("*") if path.is_file())], capture_output=True).stdout
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, port, **options):
+    """A server's process, once it listens."""
+    with subprocess.Popen([*map(str, command)], start_new_session=True, **options) as process:
+        try:
+            until(lambda: listens(f"127.0.0.1:{port}"), 60)
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
 def sql(home, statement, *parameters):
@@ -94,8 +137,9 @@ class ChatServer(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, host="127.0.0.1", port=0):
+        super().__init__((host, port), _Handler)
+        self.pages, self.paths = {}, []  # for GET
         self.script, self.requests, self.headers, self.times = deque(), [], [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -118,9 +162,15 @@ class _Handler(BaseHTTPRequestHandler):
         server.headers.append(self.headers)
         server.times.append(time.monotonic())
         reply = server.script.popleft() if server.script else by_habit
-        reply = reply(request) if callable(reply) else reply
+        self.answer(reply(request) if callable(reply) else reply)
+
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        self.answer(self.server.pages.get(self.path.partition("?")[0], (404, {}, b"")))
+
+    def answer(self, reply):
         status, headers, body = reply if isinstance(reply, tuple) else (200, {}, reply)
-        self.send_response(status)
+        self.send_response_only(status)
         for name, value in ({"Content-Type": "application/json"} | headers).items():
             self.send_header(name, value)
         self.end_headers()

@@ -39,7 +39,7 @@ def test_accs_files_load_as_they_are_and_what_has_no_effect_is_listed():
         "roles/_base/role.yaml", "role_definition: {max_parallel_tasks: 3, category_b_overrides: {rate_limit_rpm: 60}}"
     )
     project = Project.load()
-    role = project.with_defaults(project.role(*project.role_names()))
+    role = project.completed(project.role(*project.role_names()))
 
     assert (project.collective(None), project.model().base_url) == ("sol-edge-01", "http://vllm:8000/v1")
     assert (role.mode, role.memory, role.max_parallel_tasks) == ("ASK_PERMISSIONS", False, 3)
@@ -103,7 +103,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, 
         ("acc-config.yaml", "llm: {bakend: vllm}", r"llm: unknown key 'bakend'. Did you mean 'backend'"),
         ("acc-config.yaml", "signaling: {nats_ur: x}", "Did you mean 'nats_url'"),
         ("acc-config.yaml", "LLM: {backend: vllm}", "Did you mean 'llm'"),
-        ("acc-config.yaml", "llm: {backend: ollama}", "no ollama backend"),
+        ("acc-config.yaml", "llm: {backend: olama}", "not 'olama'"),
         ("acc-config.yaml", "journal: {url: 'postgresql://u:secret@db/acc'}", "not on postgresql. Unset"),
         ("acc-config.yaml", "a: 1\n\tb: 2", "line 2 is not valid YAML"),
         ("acc-config.yaml", "llm: {}\nllm: {}", "duplicate key"),

@@ -13,6 +13,7 @@ import acc_ray as acc
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action
+from acc_ray.core.hosts import may_connect
 from acc_ray.core.roles import MODES, PinnedRole, ToolSpec
 from acc_ray.core.task import begin
 from acc_ray.governance import wasm
@@ -228,3 +229,23 @@ def test_the_built_policy_agrees_with_opa_eval(opa, tmp_path):
     found = [json.loads(Instance(POLICY, c["data"]).evaluate("acc/decision", [c["input"]]))[0]["result"] for c in cases]
     assert [(case, a, b) for case, a, b in zip(cases, found, expected, strict=True) if a != b] == []
     assert {decision["verdict"] for decision in found} == {"allow", "ask", "deny"}
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "10.0.0.1",
+        "100.64.0.1",
+        "169.254.1.1",
+        "224.0.0.1",
+        "fe80::1",
+        "fd00::1",
+        "64:ff9b::a00:1",
+        "2002:a00:1::",
+        "::a00:1",
+        "1",
+    ],
+)
+def test_an_address_that_is_not_public_may_be_dialled_only_if_it_is_listed(address):
+    assert not may_connect("a.example", address, 80, ["a.example", "10.0.0.1:443", "192.168.0.0/16"])
+    assert may_connect("a.example", address, 80, ["0.0.0.0/0", "::/0"]) == (address != "1")

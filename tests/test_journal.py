@@ -187,7 +187,7 @@ def test_every_commit_is_synced(home):
 
 
 def test_a_journal_of_a_newer_format_is_refused_untouched(copy, model):
-    sql(copy, "UPDATE head SET format = 2")
+    sql(copy, "UPDATE head SET format = 3")
     before = sql(copy, "SELECT * FROM head")
     with pytest.raises(JournalError, match="Upgrade acc-ray"):
         acc.testing.start([], model, home=copy)

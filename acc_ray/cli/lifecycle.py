@@ -1,7 +1,5 @@
-"""`init`, `up`, `down` and `models pull`."""
+"""`up`, `down` and `models pull`."""
 
-import os
-import re
 import signal
 import threading
 from pathlib import Path
@@ -11,50 +9,7 @@ import typer
 
 import acc_ray as acc
 from acc_ray.cli.output import note, say
-from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
-
-_CONFIG = """\
-agent:
-  collective_id: "{name}"
-
-# With no `llm`, the embedded model runs on this machine's processor. For a server:
-# llm:
-#   backend: openai_compat
-#   base_url: http://127.0.0.1:8000/v1
-#   model: your-model
-#   api_key_env: LLM_API_KEY
-
-# Every role under roles/ starts, unless you list some:
-# agents:
-#   - role: assistant
-#     replicas: 2
-"""
-
-
-def init(folder: Annotated[Path, typer.Argument(help="Where to put the project.")] = Path()) -> None:
-    """Write acc-config.yaml and a first role."""
-    from acc_ray.config.project import CONFIG_NAME, DEFAULT_ROLE, checked_collective
-    from acc_ray.config.settings import DEFAULT_COLLECTIVE
-    from acc_ray.shipped import SHIPPED
-
-    role = Path("roles", DEFAULT_ROLE, "role.yaml")
-    # Named after its folder, since two projects of one name would share a home.
-    of_folder = re.sub(r"[^A-Za-z0-9]+", "-", folder.resolve().name).strip("-")[:63]
-    name = checked_collective(os.environ.get("ACC_COLLECTIVE_ID") or of_folder or DEFAULT_COLLECTIVE)
-    for path, text in (
-        (folder / CONFIG_NAME, _CONFIG.format(name=name)),
-        (folder / role, (SHIPPED / role).read_text()),
-    ):
-        if path.exists():
-            say(f"Kept {path}")
-            continue
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise BadInput(f"{path} cannot be written: {error.strerror}. Choose another folder.") from None
-        say(f"Wrote {path}")
-    say(f'Next, in that folder: acc run {DEFAULT_ROLE} "Say hello"')
+from acc_ray.core.errors import AccError, NotFound, NotRunning
 
 
 def up(

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from acc_ray.cli import demo, inspect, lifecycle, oversight, work
+from acc_ray.cli import checkpoints, checks, demo, inspect, lifecycle, mcp, onboarding, oversight, work
 from acc_ray.cli.output import note
 from acc_ray.core.errors import AccError, BadInput
 
@@ -17,8 +17,6 @@ _VARIABLES = {"home": "ACC_HOME", "config": "ACC_CONFIG", "collective": "ACC_COL
 _STYLE: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False, "add_completion": False}
 
 app = typer.Typer(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)
-decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
-models = typer.Typer(help="Manage the embedded model.", no_args_is_help=True, **_STYLE)
 
 
 @app.callback(invoke_without_command=True)
@@ -39,19 +37,36 @@ def acc(
         raise typer.Exit
 
 
-def _add(group: typer.Typer, *commands: Callable[..., None]) -> None:
+def _add(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
     for command in commands:
-        group.command(command.__name__.removesuffix("_file"))(command)
+        group.command(command.__name__.partition("_")[0])(command)  # map_file is `map`, list_models is `list`
+    return group
 
 
-_add(app, demo.demo, lifecycle.init, lifecycle.up, lifecycle.down, work.run, work.map_file)
+def _group(name: str, purpose: str, *commands: Callable[..., None]) -> None:
+    app.add_typer(_add(typer.Typer(help=purpose, no_args_is_help=True, **_STYLE), *commands), name=name)
+
+
+_add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, work.map_file)
 _add(app, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
 _add(app, oversight.stop, oversight.resume)
-_add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve)
-_add(models, lifecycle.pull)
+decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
-app.add_typer(decisions, name="oversight")
-app.add_typer(models, name="models")
+app.add_typer(
+    _add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve), name="oversight"
+)
+_group(
+    "checkpoints",
+    "See and undo agents' edits.",
+    checkpoints.list_checkpoints,
+    checkpoints.show,
+    checkpoints.restore,
+    checkpoints.prune,
+)
+_group("models", "See the agents' models, and fetch the embedded one.", checks.list_models, lifecycle.pull)
+_group("mcp", "Manage MCP servers.", mcp.add, mcp.list_servers, mcp.test, mcp.remove)
+_group("egress", "See where agents may connect.", checks.check)
+_group("secrets", "See which credentials agents get.", checks.scope)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Everything that the commands print passes through here, so that no text can steer the terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -30,6 +30,21 @@ def say_json(value: object, indent: int = 2) -> None:
     from acc_ray.core.values import plain
 
     say(msgspec.json.format(msgspec.json.encode(value, enc_hook=plain), indent=indent).decode())
+
+
+def say_rows(title: str, rows: Sequence[object], as_json: bool, if_none: str = "") -> None:
+    """Records of one kind, as a table or as JSON."""
+    import msgspec
+
+    from acc_ray.core.display import Table
+
+    records = msgspec.to_builtins(rows)
+    if as_json:
+        say_json(records)
+    elif records:
+        show([Table(title, [name.replace("_", " ") for name in records[0]], [[*each.values()] for each in records])])
+    else:
+        say(if_none)
 
 
 def show(tables: Iterable["Table"]) -> None:

@@ -28,6 +28,7 @@ def run(
     input: Annotated[str, typer.Argument(help="The text, or - for standard input.")],
     id: Annotated[str | None, typer.Option(help="The same id and input give the same task, done once.")] = None,
     session: Annotated[str | None, typer.Option(help="Continue this conversation.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="Attach a PNG, JPEG, GIF or WebP file.")] = None,
     principal: Principal = None,
     mode: Mode = None,
     untrusted: Untrusted = False,
@@ -36,16 +37,18 @@ def run(
 ) -> None:
     """Do one task and print its answer."""
     from acc_ray.client.channel import new_id
+    from acc_ray.client.images import read_images
     from acc_ray.core.values import MAX_INPUT_BYTES, checked_input
 
     text = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1).decode(errors="surrogateescape") if input == "-" else input
     task_id, options = new_id() if id is None else id, _options(principal, mode, untrusted)
     checked_input(text)
+    images = read_images(image or ())
 
     def work(team: "acc.Collective") -> int:
         if role in team.roles() and all(agent.role != role for agent in team.agents()):
             raise BadInput(f"Role {role!r} has no agents. Raise its replicas, then run `acc up`.")
-        task = team.submit(role, text, id=task_id, session=session, **options)
+        task = team.submit(role, text, id=task_id, session=session, images=images, **options)
         try:
             return _report(task, wait, as_json)
         except KeyboardInterrupt:
@@ -156,7 +159,8 @@ def _report(task: "acc.Task", wait: bool, as_json: bool) -> int:
     if as_json:
         say_json(found)
     try:
-        task.checked(found)
+        if task.checked(found).detail:
+            note(found.detail)
     except acc.TaskWaiting as waiting:
         note(f"{waiting}\nSee `acc oversight`. Afterwards, `acc result {task.id}` prints the answer.")
     except acc.TaskError as error:

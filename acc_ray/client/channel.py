@@ -20,6 +20,7 @@ from acc_ray.core.keys import OPERATOR, Key
 from acc_ray.core.results import Result
 from acc_ray.core.roles import PinnedRole, checked_mode
 from acc_ray.core.values import checked_input, checked_name
+from acc_ray.governance import secrets
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.crew import Crew
@@ -35,6 +36,7 @@ class Channel:
         self.watcher = Watcher(journal)
         self._links: dict[str, Link] = {}
         self._roles: dict[str, tuple[float, PinnedRole]] = {}
+        self._secrets_as_of = 0
 
     @cached_property
     def loop(self) -> Loop:
@@ -52,7 +54,11 @@ class Channel:
         if not isinstance(name, str):
             raise BadInput(f"Name the role with a string, not a {type(name).__name__}.")
         if name not in self._roles or self._roles[name][0] < time.monotonic():
-            self._roles[name] = (time.monotonic() + ROLES_FRESH_FOR, self.journal.control().role(name))
+            control = self.journal.control()
+            self._roles[name] = (time.monotonic() + ROLES_FRESH_FOR, control.role(name))
+            if control.version != self._secrets_as_of:  # this process may be the one that stores the input
+                self._secrets_as_of = control.version
+                secrets.learn(control.secret_names())
         return self._roles[name][1]
 
     def request(
@@ -128,6 +134,11 @@ class Channel:
 def new_id() -> str:
     """Ordered by time, so that the journal's indexes grow at one end."""
     return f"t-{time.time_ns() // 10**6:011x}{os.urandom(6).hex()}"
+
+
+def operator_reason(journal: Journal, reason: object) -> str:
+    secrets.learn(journal.control().secret_names() if reason else ())
+    return str(checked_input(secrets.mask(str(reason)))) if reason else ""
 
 
 def operator_name(by: str | None) -> str:

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from acc_ray.client import oversight
 from acc_ray.client.batch import Batch
-from acc_ray.client.channel import Channel, new_id, operator_name
+from acc_ray.client.channel import Channel, new_id, operator_name, operator_reason
+from acc_ray.client.checkpoints import Checkpoints
 from acc_ray.client.follow import Feed, Records
+from acc_ray.client.images import ImageSource, read_images
 from acc_ray.client.oversight import Decision, Decisions
 from acc_ray.client.session import Session
 from acc_ray.client.status import Agents, Status, status_of
@@ -24,6 +26,7 @@ from acc_ray.core.errors import AccError, BadInput, NotRunning
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.results import Result
 from acc_ray.core.values import checked_input, checked_name
+from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
@@ -42,6 +45,7 @@ class _Handling(TypedDict, total=False):
 
 class TurnOptions(_Handling, total=False):
     id: str | None
+    images: Sequence[ImageSource]  # paths or bytes
 
 
 class MapOptions(_Handling, total=False):
@@ -152,9 +156,13 @@ class Collective(Displayed):
         """Settle a call in doubt: run it again, take it as done, or fail its task."""
         return Task(self._channel, oversight.answer(self._channel, id, outcome, reason, by))
 
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._channel)
+
     def stop_all(self, reason: str = "", *, by: str | None = None) -> None:
         """Once this returns, no tool call starts and no answer is given until `resume`. Tasks wait; none is lost."""
-        stop = ev.StopChanged(True, operator_name(by), reason and checked_input(str(reason)))
+        stop = ev.StopChanged(True, operator_name(by), operator_reason(self._journal, reason))
         self._journal.write(self._channel.key, Write(None, [stop]))
 
     def resume(self, *, by: str | None = None) -> None:
@@ -244,7 +252,11 @@ class Collective(Displayed):
     def _submission(self, role: str, input: object, wait: bool, options: Options) -> Submission:
         rest: dict[str, Any] = dict(options)
         task_id = new_id() if (given := rest.pop("id", None)) is None else checked_name("task's id", given)
-        return Submission(task_id, self._channel.request(role, input, **rest), wait, self._channel.headless)
+        images = read_images(rest.pop("images")) if "images" in rest else ()
+        request = self._channel.request(role, input, **rest)
+        if images:
+            request = replace(request, images=tuple(map(artifact_digest, images)))
+        return Submission(task_id, request, wait, self._channel.headless, images=images)
 
 
 def _row_ids(ids: Iterable[object] | None, count: int) -> list[str]:

@@ -75,6 +75,14 @@ def gist(event: ev.Event) -> str:
             return " ".join(filter(None, [event.text, *(f"{call.tool}({as_text(call.args)})" for call in event.calls)]))
         case ev.ModelStreamed(text=text) | ev.OutputRejected(feedback=text) | ev.TaskClaimed(owner=text):
             return text
+        case ev.ModelFailedOver():
+            return f"{'refused, as in another zone: ' if event.refused else 'to '}{event.target}. {event.error}"
+        case ev.CheckpointSaved(file=file):
+            return file.path
+        case ev.CheckpointRestored():
+            return f"{event.file.path} from {event.checkpoint}, by {event.by}"
+        case ev.CheckpointsPruned():
+            return f"{len(event.checkpoints)}, by {event.by}"
         case ev.ToolIntended():
             return f"call {event.call}"
         case ev.ToolFinished():

@@ -3,46 +3,32 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-
-from pydantic import BaseModel
 
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
-from acc_ray.config.project import DEFAULT_ROLE, Project, StrPath
-from acc_ray.core import events as ev
+from acc_ray.client.plan import Plan, default_roles, listed, make_plan
+from acc_ray.config.project import Project, StrPath
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
-from acc_ray.core.roles import Model, Role
+from acc_ray.core.models import Model
+from acc_ray.core.roles import Role
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.verify import Verification
 from acc_ray.journal.verify import verify as verify_journal
 from acc_ray.runtime import cluster
-from acc_ray.runtime.arbiter import Deployment
 from acc_ray.runtime.crew import Crew, RayCrew, home_on_cluster
 from acc_ray.runtime.holder import Holder, holder_of
-from acc_ray.tools.code import CodeStore, PortableCode, import_roots
-from acc_ray.tools.pinning import output_class, pin
+from acc_ray.tools.code import PortableCode
 
 log = logging.getLogger("acc_ray")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that can be checked before any process is started."""
-
-    name: str
-    home: Home
-    deployment: Deployment
-    output_classes: dict[str, type[BaseModel]]
 
 
 def start(
     name: str | None = None,
     roles: Sequence[Role | str] | None = None,
-    model: Model | None = None,
+    model: Model | str | Sequence[Model | str] | None = None,
     *,
     home: StrPath | None = None,
     address: str | None = None,
@@ -63,16 +49,16 @@ def start(
         )
     place = project.home(name, home)
     name = _name(project, name, place)
-    if roles is None:
-        roles = project.role_names() or ([] if _has_roles(place) else [DEFAULT_ROLE])
-    declared = [project.role(role) if isinstance(role, str) else role for role in _listed(roles)]
+    roles = default_roles(project, place) if roles is None else roles
+    declared = [project.role(role) if isinstance(role, str) else role for role in listed(roles)]
     headless = project.settings.compliance.oversight_headless if headless is None else headless
     if headless is None:  # a start that does not say leaves a running collective as it is
         headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
-    if project.unused:
-        log.warning("Accepted, with no effect here: %s", ", ".join(dict.fromkeys(project.unused)))
-    declared = [project.with_defaults(role) if isinstance(role, Role) else role for role in declared]
-    plan = make_plan(name, place, declared, project.model() if model is None else model, PortableCode(), headless)
+    if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
+        log.warning(warning)
+    declared = [project.completed(role, model is None) if isinstance(role, Role) else role for role in declared]
+    default_model = project.model() if model is None else project.registry.resolve(model)
+    plan = make_plan(name, place, declared, default_model, PortableCode(), headless, project)
 
     def join(holder: Holder | None, uuid: str) -> Crew:
         _check_reachable(name, holder)
@@ -125,30 +111,6 @@ def verify(name: str | None = None, *, home: StrPath | None = None, seals: Seque
     return verify_journal(Journal.open(Project.load().home(name, home)), [Path(seal) for seal in seals])
 
 
-def make_plan(name: str, home: Home, roles: Sequence[Role], model: Model, store: CodeStore, headless: bool) -> Plan:
-    from acc_ray.governance.gate import check_patterns
-    from acc_ray.governance.wasm import Policy
-    from acc_ray.models.embedded.files import prepare
-
-    if not isinstance(model, Model):
-        raise BadInput(f'model takes acc.Model("openai_compat", model=..., base_url=...), not {model!r:.60}.')
-    for role in _listed(roles):
-        if not isinstance(role, Role):
-            raise BadInput(f"roles takes a list of acc.Role, and {role!r:.60} is not one.")
-        if sum(role.name == getattr(other, "name", None) for other in roles) > 1:
-            raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
-    pinned = [pin(role, model, store) for role in roles]
-    home.create()
-    policy = Policy.load(home.path / "cache")
-    for each in pinned:
-        check_patterns(policy, each)
-        if each.model.backend == "embedded":
-            prepare(each.model.model)  # here, where a person sees the download's progress
-    definitions = [each.model_dump(mode="json") for each in pinned]
-    deployment = Deployment(definitions, import_roots(), store.artifacts, ev.Configured(policy.digest, headless))
-    return Plan(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
-
-
 def launch(plan: Plan, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
     """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
     with plan.home.starting():
@@ -193,21 +155,11 @@ def _held(name: str, holder: Holder) -> str:
     return f"Collective {name!r} is held by {holder}. Use that one, or stop it there first with `acc down`."
 
 
-def _listed(roles: Sequence[Role | str]) -> Sequence[Role | str]:
-    if not isinstance(roles, list | tuple):
-        raise BadInput(f"roles takes a list, not a {type(roles).__name__}.")
-    return roles
-
-
 def _name(project: Project, name: str | None, home: Home) -> str:
     """A home that was given by itself stands for the collective in it."""
     if name or project.settings.agent.collective_id or not home.marker.exists():
         return project.collective(name)
     return Journal.open(home).control().name
-
-
-def _has_roles(home: Home) -> bool:
-    return home.marker.exists() and bool(Journal.open(home).control().roles)
 
 
 def _is_running(home: Home) -> bool:

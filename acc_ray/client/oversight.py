@@ -3,12 +3,12 @@
 import time
 from dataclasses import dataclass
 
-from acc_ray.client.channel import Channel, operator_name
+from acc_ray.client.channel import Channel, operator_name, operator_reason
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import ANSWERS_OF_A_PERSON, asked_digest, sign_answer
 from acc_ray.core.display import Displayed, Table, clock
 from acc_ray.core.errors import BadInput, Refused
-from acc_ray.core.values import JsonObject, checked_input
+from acc_ray.core.values import JsonObject
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.schema import DecisionRow
@@ -68,7 +68,7 @@ def answer(channel: Channel, decision: "str | Decision", choice: str, reason: st
     if allowed is None:
         how = "approve or reject it" if row.type == "approval" else "resolve it with retry, done or fail"
         raise BadInput(f"Decision {row.id} is of kind {row.type}: {how}.")
-    unsigned = ev.DecisionAnswered(row.id, allowed, operator_name(by), reason and checked_input(str(reason)))
+    unsigned = ev.DecisionAnswered(row.id, allowed, operator_name(by), operator_reason(channel.journal, reason))
     digest = asked_digest(row.task, _asked(channel.journal, row))
     signed = sign_answer(channel.key, channel.journal.control(), digest, unsigned)
     channel.journal.write(channel.key, Write(row.task, [signed]))

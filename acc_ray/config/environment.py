@@ -13,6 +13,9 @@ _KEY_OF = {
     "ACC_COLLECTIVE_ID": "agent.collective_id",
     "ACC_AGENT_ROLE": "agent.role",
     "ACC_VLLM_INFERENCE_URL": "llm.vllm_inference_url",
+    "ACC_OLLAMA_BASE_URL": "llm.ollama_base_url",
+    "ACC_OLLAMA_MODEL": "llm.ollama_model",
+    "ACC_ANTHROPIC_MODEL": "llm.anthropic_model",
     "ACC_ROLE_PURPOSE": "role_definition.purpose",
     "ACC_ROLE_PERSONA": "role_definition.persona",
     "ACC_ROLE_TOKEN_BUDGET": "role_definition.category_b_overrides.token_budget",
@@ -21,12 +24,12 @@ _KEY_OF = {
     "ACC_JOURNAL_URL": "journal.url",
     "ACC_RAY_ADDRESS": "ray.address",
 } | {f"ACC_LLM_{name.upper()}": f"llm.{name}" for name in Llm.model_fields}
-_READ_ELSEWHERE = keys("ACC_HOME ACC_CONFIG ACC_CACHE")
+_READ_ELSEWHERE = keys("ACC_HOME ACC_CONFIG ACC_CACHE ACC_ANTHROPIC_API_KEY")
 _UNUSED = keys(
     "ACC_PEER_COLLECTIVES ACC_HUB_COLLECTIVE_ID ACC_BRIDGE_ENABLED ACC_NATS_URL ACC_NATS_HUB_URL ACC_LANCEDB_PATH "
-    "ACC_MILVUS_URI ACC_OLLAMA_BASE_URL ACC_OLLAMA_MODEL ACC_ANTHROPIC_MODEL ACC_LLM_ENABLE_PROMPT_CACHE "
+    "ACC_MILVUS_URI "
     "ACC_METRICS_BACKEND ACC_ARBITER_VERIFY_KEY ACC_SIGNING_MODE ACC_NKEY_ENABLED ACC_NKEY_SEED_PATH "
-    "ACC_SPIFFE_ENABLED ACC_SPIFFE_TRUST_DOMAIN ACC_ANTHROPIC_API_KEY ACC_MLFLOW_TRACKING_URI ACC_A2A_PORT "
+    "ACC_SPIFFE_ENABLED ACC_SPIFFE_TRUST_DOMAIN ACC_MLFLOW_TRACKING_URI ACC_A2A_PORT "
     "ACC_SEMANTIC_ROUTING ACC_POLICY_LAYER_ENABLED ACC_REFLECTION_INTERVAL_S ACC_ROLE_CONFIG_PATH ACC_TRACELOG_DIR "
     "ACC_POD_UID"
 )
@@ -48,7 +51,9 @@ def unused_variables(names: Collection[str]) -> list[str]:
     """Raises for a near miss only: Kubernetes and users set variables that start with ACC_ too."""
     known = {*_KEY_OF, *_READ_ELSEWHERE, *_UNUSED}
     for name in names:
-        is_ours = name.startswith("ACC_") and name not in known and not name.endswith(("_KEY", "_TOKEN", "_PORT"))
+        is_ours = (
+            name.startswith("ACC_") and name not in known and not name.endswith(("_KEY", "_TOKEN", "_FILE", "_PORT"))
+        )
         if is_ours and (close := get_close_matches(name, known, n=1, cutoff=0.87)):
             raise BadInput(f"Unknown variable {name}. Did you mean {close[0]}?")
     return sorted(_UNUSED.intersection(names))

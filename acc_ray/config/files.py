@@ -33,6 +33,12 @@ def read_mapping(path: Path) -> JsonObject:
     return _without_blanks(found or {})
 
 
+def named_files(folder: Path, stem: str) -> dict[str, Path]:
+    """Each `<name>/<stem>.yaml` in the folder."""
+    paths = sorted(path for path in folder.glob("*/*") if path.name.lower() in (f"{stem}.yaml", f"{stem}.yml"))
+    return {path.parent.name: path for path in paths}
+
+
 def merged(base: JsonObject, over: JsonObject) -> JsonObject:
     """Maps merge; lists and plain values replace."""
     both = {
@@ -49,7 +55,11 @@ def unused_in(spec: Spec, given: JsonObject, prefix: str = "") -> Iterator[str]:
         if key in spec.unused_keys:
             yield prefix + key
         parsed = getattr(spec, key) if key in type(spec).model_fields else None
-        pairs = zip(parsed, value, strict=True) if isinstance(parsed, tuple) else [(parsed, value)]
+        pairs = (
+            zip(parsed, value, strict=True)
+            if isinstance(parsed, tuple) and isinstance(value, list)
+            else [(parsed, value)]
+        )
         for inner, inner_given in pairs:
             if isinstance(inner, Spec) and isinstance(inner_given, dict):
                 yield from unused_in(inner, inner_given, f"{prefix}{key}.")

@@ -3,17 +3,22 @@
 import os
 import re
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import platformdirs
 
 from acc_ray.config.environment import overrides, unused_variables
 from acc_ray.config.files import merged, read_mapping, unused_in
+from acc_ray.config.mcp_files import McpFiles
+from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
 from acc_ray.core.errors import BadInput
-from acc_ray.core.roles import Model, Role
+from acc_ray.core.models import Model
+from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.home import Home
 
@@ -30,7 +35,7 @@ def checked_collective(name: object) -> str:
 
 @dataclass
 class Project:
-    folder: Path
+    config: Path
     settings: Settings
     unused: list[str] = field(default_factory=list)  # keys of ACC's that have no effect here
 
@@ -47,7 +52,24 @@ class Project:
                 settings = Settings(**given)
             except BadInput as error:
                 raise BadInput(f"{source}: {error}") from None
-        return cls(path.parent, settings, [*unused_in(settings, written), *unused])
+        return cls(path, settings, [*unused_in(settings, written), *settings.llm.of_other_backends(), *unused])
+
+    @property
+    def folder(self) -> Path:
+        return self.config.parent
+
+    @property
+    def files(self) -> list[Path]:
+        """All that a start reads, or would read if it were there."""
+        return [self.config, self.folder / REGISTRY_NAME, self.folder / "roles", self.mcps.folder]
+
+    @property
+    def mcps(self) -> McpFiles:
+        return McpFiles(self.folder / "mcps")
+
+    @cached_property
+    def registry(self) -> Registry:
+        return Registry.load(self.config, self.settings)
 
     def collective(self, name: str | None) -> str:
         return checked_collective(name or self.settings.agent.collective_id or DEFAULT_COLLECTIVE)
@@ -77,6 +99,14 @@ class Project:
         found = named or [name for name in role_paths(self.folder / "roles") if not name.startswith("_")]
         return list(dict.fromkeys(found))
 
+    def without_effect(self, roles: Collection[str]) -> str:
+        """A sentence on the keys that were read for these roles and changed nothing, if there are any."""
+        unmatched = (
+            f"role_models.{name}" for name in self.registry.of_role if name not in roles and not self.has_role(name)
+        )
+        keys = dict.fromkeys([*self.unused, *unmatched])
+        return f"Accepted, with no effect here: {', '.join(keys)}" if keys else ""
+
     def has_role(self, name: str) -> bool:
         return name in role_paths(self.folder / "roles")
 
@@ -85,15 +115,36 @@ class Project:
             sys.path.append(str(self.folder))
         settings = self.settings
         over: JsonObject = settings.role_definition if settings.agent.role in (None, name) else {}
-        entry = next((entry for entry in settings.agents if entry.role == name), AgentEntry(name))
-        role, unused = load_role(
-            name, self.folder / "roles", over | entry.model_dump(exclude={"role"}, exclude_none=True)
-        )
+        entries = [entry for entry in settings.agents if entry.role == name]
+        role, unused = load_role(name, self.folder / "roles", over | _of_entries(entries), self.mcps.names())
         self.unused += unused
         return role
 
-    def with_defaults(self, role: Role) -> Role:
-        timeout = self.settings.compliance.oversight_timeout_s
-        if timeout is None or "oversight_timeout_s" in role.setpoints.model_fields_set:
+    def completed(self, role: Role, with_role_models: bool = True) -> Role:
+        """With the project's defaults, and with what the role's ids and names stand for."""
+        registry, compliance = self.registry, self.settings.compliance
+        try:
+            role = role.but(
+                model=registry.resolve(role.model or (registry.of_role.get(role.name) if with_role_models else None)),
+                agent_models=[*map(registry.resolve, role.agent_models)],
+                mcps=[self.mcps.read(server) if isinstance(server, str) else server for server in role.mcps],
+            )
+        except BadInput as error:
+            raise BadInput(f"Role {role.name!r}: {error}") from None
+        if compliance.hipaa_mode and "output" not in role.pii.model_fields_set:
+            role = role.but(pii=role.pii.but(output="redact"))
+        if compliance.oversight_timeout_s is None or "oversight_timeout_s" in role.setpoints.model_fields_set:
             return role
-        return role.but(setpoints=role.setpoints.but(oversight_timeout_s=timeout))
+        return role.but(setpoints=role.setpoints.but(oversight_timeout_s=compliance.oversight_timeout_s))
+
+
+def _of_entries(entries: list[AgentEntry]) -> JsonObject:
+    """What the entries under `agents` lay over their role. Several for one role give its agents different models."""
+    if len(entries) < 2:
+        return {key: value for entry in entries for key, value in entry if key != "role" and value is not None}
+    models = [entry.model for entry in entries for _ in range(1 if entry.replicas is None else entry.replicas)]
+    if len({entry.purpose for entry in entries}) > 1:
+        raise BadInput(f"The entries of {entries[0].role!r} under `agents` differ in purpose. Make them two roles.")
+    return {"replicas": len(models), "agent_models": models} | (
+        {"purpose": entries[0].purpose} if entries[0].purpose else {}
+    )

@@ -1,17 +1,19 @@
 """`roles/<id>/role.yaml`, in ACC's format or with the short names of `acc.Role`."""
 
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from acc_ray.config.files import merged, read_mapping, unused_in
+from acc_ray.config.files import merged, named_files, read_mapping, unused_in
 from acc_ray.config.settings import keys
 from acc_ray.core.errors import BadInput, NotFound, suggest
 from acc_ray.core.roles import Mode, Role
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.shipped import SHIPPED
+from acc_ray.tools.builtin.catalog import BUILTINS, READERS
 
 _PERSONAS = {
     "concise": "Be concise.",
@@ -40,9 +42,9 @@ class _Overrides(Spec):
 class _RoleFile(Role):
     unused_keys: ClassVar = keys(
         "domain_id eval_rubric_hash memory_sensitivity_clearance version task_types allowed_actions domain_receptors "
-        "policy_pinned allowed_skills allowed_mcps default_skills default_mcps max_skill_risk_level "
-        "max_mcp_risk_level memory_reflection can_route reasoning_trace workspace_access document_store "
-        "memory_domain_scoping index_knowledge_packs proactive_wakeup os_basics orchestration_hint policy_enabled "
+        "policy_pinned default_skills default_mcps max_skill_risk_level "
+        "max_mcp_risk_level memory_reflection can_route reasoning_trace document_store "
+        "memory_domain_scoping index_knowledge_packs proactive_wakeup orchestration_hint policy_enabled "
         "policy_contextual perception_profile wakeup_interval_s policy_update_every_n_tasks policy_drift_cap "
         "estimator parent_role progress_reporting_interval_ms queue_backpressure_threshold "
         "queue_backpressure_resume_threshold knowledge_tags eval_rubric_ref can_nominate_episodes "
@@ -53,9 +55,13 @@ class _RoleFile(Role):
     persona: Literal["concise", "formal", "exploratory", "analytical"] | None = None
     default_operating_mode: Mode | None = None
     memory_retrieval: bool | None = None
+    allowed_skills: Sequence[str] = ()
+    allowed_mcps: Sequence[str] = ()
+    workspace_access: bool = False
+    os_basics: bool = False
     category_b_overrides: _Overrides = Field(default_factory=_Overrides)
 
-    def to_role(self) -> Role:
+    def to_role(self, servers: Collection[str]) -> Role:
         """Where both spellings of a setting are given, the short one wins."""
         acc = self.category_b_overrides
         budget = {"tokens": acc.token_budget, "seconds": acc.max_task_duration_ms / 1000}
@@ -68,15 +74,24 @@ class _RoleFile(Role):
         }
         short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
         parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())
-        return Role(**merged(from_acc, short)).but(instructions="\n\n".join(filter(None, parts)))
+        skills = [*self.allowed_skills, *("fs_read", "fs_write") * self.workspace_access, *READERS * self.os_basics]
+        return Role(**merged(from_acc, short)).but(
+            instructions="\n\n".join(filter(None, parts)),
+            tools=(*self.tools, *(name for name in BUILTINS if name in skills and name not in self.tools)),
+            mcps=(*self.mcps, *(name for name in servers if name in self.allowed_mcps and name not in self.mcps)),
+        )
+
+    def not_here(self, servers: Collection[str]) -> list[str]:
+        """ACC's lists allow what may not be installed."""
+        skills = (f"allowed_skills.{name}" for name in self.allowed_skills if name not in BUILTINS)
+        return [*skills, *(f"allowed_mcps.{name}" for name in self.allowed_mcps if name not in servers)]
 
 
 def role_paths(folder: Path) -> dict[str, Path]:
-    paths = sorted(path for path in folder.glob("*/*") if path.name.lower() in ("role.yaml", "role.yml"))
-    return {path.parent.name: path for path in paths}
+    return named_files(folder, "role")
 
 
-def load_role(name: str, folder: Path, over: JsonObject) -> tuple[Role, list[str]]:
+def load_role(name: str, folder: Path, over: JsonObject, servers: Collection[str]) -> tuple[Role, list[str]]:
     """The role, from the project or else as shipped, and the keys in it that have no effect."""
     own = role_paths(folder)
     paths = role_paths(SHIPPED / "roles") | own
@@ -88,7 +103,7 @@ def load_role(name: str, folder: Path, over: JsonObject) -> tuple[Role, list[str
         if given.setdefault("name", name) != name:
             raise BadInput(f"a role takes its name from its folder, so it cannot be called {given['name']!r}.")
         parsed = _RoleFile(**given)
-        return parsed.to_role(), list(unused_in(parsed, given))
+        return parsed.to_role(servers), [*unused_in(parsed, given), *parsed.not_here(servers)]
     except BadInput as error:
         raise BadInput(f"{paths.get(name, 'role_definition')}: {error}") from None
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from acc_ray.core.errors import BadInput
-from acc_ray.core.roles import Model
+from acc_ray.config.registry import ModelsFile
+from acc_ray.core.models import Model, ModelChoice
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 
@@ -33,23 +33,26 @@ class AgentSection(Spec):
 
 
 class AgentEntry(Spec):
-    unused_keys: ClassVar = keys("cluster_id model extra_env agent_id_prefix")
+    unused_keys: ClassVar = keys("cluster_id extra_env agent_id_prefix")
 
     role: str
     replicas: Annotated[int | None, Field(ge=0, le=100)] = None
     purpose: str | None = None
+    model: ModelChoice = None
 
 
 class Llm(Spec):
-    unused_keys: ClassVar = keys(
-        "ollama_base_url ollama_model anthropic_model embedding_model embedding_model_path enable_prompt_cache"
-    )
+    unused_keys: ClassVar = keys("embedding_model embedding_model_path")
 
     backend: str | None = None
     model: str | None = None
     base_url: str | None = None
     vllm_inference_url: str | None = None
     llama_stack_url: str | None = None
+    ollama_base_url: str | None = None
+    ollama_model: str | None = None
+    anthropic_model: str | None = None
+    enable_prompt_cache: bool | None = None
     api_key_env: str | None = None
     temperature: float | None = None
     max_tokens: int | None = None
@@ -57,26 +60,42 @@ class Llm(Spec):
     tool_calls: str | None = None
     request_timeout_s: float | None = None
     max_retries: int | None = None
+    prompt_cache: bool | None = None
+    zone: str | None = None
+
+    @property
+    def chosen(self) -> str:
+        implied = "openai_compat" if self.base_url else "ollama" if self.ollama_model or self.ollama_base_url else None
+        return (self.backend or implied or "embedded").lower()
+
+    def of_other_backends(self) -> list[str]:
+        given = (name for name, value in self if value and name.startswith(("ollama_", "anthropic_")))
+        return [f"llm.{name}" for name in given if not name.startswith(self.chosen)]
 
     def to_model(self) -> Model:
-        backend = (self.backend or ("openai_compat" if self.base_url else "embedded")).lower()
-        if backend in ("ollama", "anthropic"):
-            raise BadInput(f"this release has no {backend} backend. Use openai_compat with a base_url, or embedded.")
+        backend = self.chosen
         server = {"vllm": self.vllm_inference_url, "llama_stack": self.llama_stack_url}.get(backend)
-        url = self.base_url or (server and server.rstrip("/").removesuffix("/v1") + "/v1")
-        fields = {name: getattr(self, name) for name in Model.model_fields} | {"backend": backend, "base_url": url}
+        url = self.ollama_base_url if backend == "ollama" else server and server.rstrip("/").removesuffix("/v1") + "/v1"
+        names = {"ollama": self.ollama_model or "llama3.2:3b", "anthropic": self.anthropic_model or "claude-sonnet-4-6"}
+        fields = {name: getattr(self, name) for name in Model.model_fields} | {
+            "backend": backend,
+            "model": self.model or names.get(backend),
+            "base_url": self.base_url or url,
+            "prompt_cache": self.enable_prompt_cache if self.prompt_cache is None else self.prompt_cache,
+        }
         return Model().but(**{name: value for name, value in fields.items() if value not in (None, "")})
 
 
 class Compliance(Spec):
     unused_keys: ClassVar = keys(
-        "enabled frameworks hipaa_mode owasp_enforce cat_a_enforce runtime_evidence_enabled runtime_enforce "
+        "enabled frameworks owasp_enforce cat_a_enforce runtime_evidence_enabled runtime_enforce "
         "cat_a_wasm_path audit_backend audit_file_path audit_kafka_topic audit_kafka_bootstrap audit_retention_days "
         "oversight_risk_threshold injection_distance_threshold evidence_signing_key_env disabled_guardrails"
     )
 
     oversight_timeout_s: Annotated[float | None, Field(gt=0)] = None
     oversight_headless: bool | None = None
+    hipaa_mode: bool = False
 
 
 class JournalSection(Spec):
@@ -95,8 +114,8 @@ _Security = _unused_section("arbiter_verify_key arbiter_signing_key signing_mode
 _RoleSync = _unused_section("role_source conflict_window_s events_subject")
 
 
-class Settings(Spec):
-    unused_keys: ClassVar = keys("operator_mode models")
+class Settings(ModelsFile):
+    unused_keys: ClassVar = keys("operator_mode")
 
     deploy_mode: Literal["standalone", "edge", "rhoai"] = "standalone"
     agent: AgentSection = Field(default_factory=AgentSection)

@@ -53,7 +53,7 @@ class Control:
                 self.settings = event
             case ev.StopChanged():
                 self.stop = event if event.stopped else None
-            case ev.AgentStarted():
+            case ev.AgentStarted() | ev.CheckpointRestored() | ev.CheckpointsPruned():
                 pass
             case _:
                 assert_never(event)
@@ -65,6 +65,9 @@ class Control:
         if not is_signed(self.keys[ARBITER], self._role_message(signed), signed.signature):
             raise JournalDamaged(f"Role {name!r} does not bear the arbiter's signature. Run `acc verify`.")
         return PinnedRole(**signed.definition)
+
+    def secret_names(self) -> set[str]:
+        return {name for role in map(self.role, self.roles) for name in role.secret_names}
 
     def sign_role(self, key: Key, definition: JsonObject, import_roots: tuple[str, ...]) -> ev.RoleSigned:
         name = definition["name"]

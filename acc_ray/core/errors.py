@@ -44,6 +44,14 @@ class CodeUnavailable(AccError):
     """A role's code cannot be loaded as it was pinned."""
 
 
+class ToolError(AccError):
+    """A tool did not do what it was asked, and the model is told why."""
+
+
+class OutcomeUnknown(AccError):
+    """A tool cannot tell whether its call took effect. The call is then in doubt, as after a crash."""
+
+
 class ModelError(AccError):
     """The model gave no usable reply."""
 
@@ -61,6 +69,10 @@ class ModelUnavailable(ModelError):
 
 class ModelBusy(ModelUnavailable):
     """The server limits our rate, which delays work and does not fail it."""
+
+
+class NoNativeCalls(ModelError):
+    """The server refuses tools for this model, or would drop them."""
 
 
 class ContextOverflow(ModelError):

@@ -35,6 +35,8 @@ class Usage(Value, frozen=True):
     output_tokens: int = 0
     steps: int = 0
     seconds: float = 0
+    cache_read_tokens: int = 0  # these two are part of input_tokens
+    cache_write_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -46,6 +48,8 @@ class Usage(Value, frozen=True):
             self.output_tokens + other.output_tokens,
             self.steps + other.steps,
             self.seconds + other.seconds,
+            self.cache_read_tokens + other.cache_read_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
         )
 
 
@@ -68,6 +72,17 @@ class Request(Value, frozen=True):
     require: tuple[str, ...] = ()
     session: str | None = None
     batch: str | None = None
+    images: tuple[str, ...] = ()  # artifacts
+
+
+class SavedFile(Value, frozen=True):
+    """A file of a workspace, as it was before a change."""
+
+    workspace: str
+    path: str
+    artifact: str | None = None  # None: there was no such file
+    size: int = 0
+    mode: int = 0
 
 
 class _Event(Value, frozen=True, tag_field="kind"):
@@ -114,6 +129,19 @@ class StopChanged(_Event, frozen=True, tag="stop.changed"):
     reason: str = ""
 
 
+class CheckpointRestored(_Event, frozen=True, tag="checkpoint.restored"):
+    """It saves what the restore replaces, and so is a checkpoint too."""
+
+    checkpoint: int
+    file: SavedFile
+    by: str
+
+
+class CheckpointsPruned(_Event, frozen=True, tag="checkpoints.pruned"):
+    checkpoints: tuple[int, ...]
+    by: str
+
+
 # Task events.
 
 
@@ -143,6 +171,14 @@ class ModelReplied(_Event, frozen=True, tag="model.replied"):
     usage: Usage
     ruling: Ruling
     truncated: bool = False
+    fallback: str = ""  # the model that replied, if not the first of the chain
+
+
+class ModelFailedOver(_Event, frozen=True, tag="model.failed_over"):
+    source: str
+    target: str
+    error: str
+    refused: bool = False  # the target is in another zone, and was not called
 
 
 class ModelInterrupted(_Event, frozen=True, tag="model.interrupted"):
@@ -159,6 +195,14 @@ class ToolIntended(_Event, frozen=True, tag="tool.intended"):
     repeatable: bool
     ruling: Ruling
     taint: str | None = None  # the source label that the tool's output will carry
+
+
+class CheckpointSaved(_Event, frozen=True, tag="checkpoint.saved"):
+    call: str
+    tool: str
+    file: SavedFile
+    decision: str | None = None  # the approval behind the edit, if it needed one
+    approved_by: str | None = None
 
 
 class ToolFinished(_Event, frozen=True, tag="tool.finished"):
@@ -221,15 +265,26 @@ class TaskRetried(_Event, frozen=True, tag="task.retried"):
     by: str
 
 
-ControlEvent = CollectiveCreated | KeyRegistered | Configured | RoleSigned | AgentStarted | StopChanged
+ControlEvent = (
+    CollectiveCreated
+    | KeyRegistered
+    | Configured
+    | RoleSigned
+    | AgentStarted
+    | StopChanged
+    | CheckpointRestored
+    | CheckpointsPruned
+)
 TaskEvent = (
     TaskAccepted
     | TaskClaimed
     | ModelStreamed
     | ModelReplied
+    | ModelFailedOver
     | ModelInterrupted
     | ContextShrunk
     | ToolIntended
+    | CheckpointSaved
     | ToolFinished
     | OutputRejected
     | DecisionRequested

@@ -4,14 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from acc_ray.core.events import Value
+from acc_ray.core.images import Image
+from acc_ray.core.models import Model
 from acc_ray.core.roles import PinnedRole, ToolSpec
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import JsonObject, as_text
 
-Message = JsonObject
+Message = JsonObject  # a user's may also have `images`, the digests of some in the prompt
 OnText = Callable[[str], None]  # receives the whole of the reply so far
 
 CHARS_PER_TOKEN = 3  # cautious for English prose
+CHARS_PER_IMAGE = 1000 * CHARS_PER_TOKEN
+MAX_IMAGES_IN_PROMPT = 16
 SHORTEST_RESULT = 200
 
 
@@ -22,6 +26,7 @@ class Prompt(Value, frozen=True):
     require: Sequence[str] = ()  # tools that have yet to run
     max_tokens: int | None = None
     temperature: float | None = None
+    images: dict[str, Image] = {}  # noqa: RUF012
 
 
 class RawCall(Value, frozen=True):
@@ -36,6 +41,8 @@ class Reply(Value, frozen=True):
     input_tokens: int = 0
     output_tokens: int = 0
     truncated: bool = False
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
 
 
 class Backend(Protocol):
@@ -54,6 +61,8 @@ def system_text(role: PinnedRole) -> str:
 def messages_of(task: TaskState) -> list[Message]:
     """The task as the model sees it. Every call has a result, so a server accepts it even from a broken task."""
     messages: list[Message] = [{"role": "user", "content": as_text(task.request.input)}]
+    if task.request.images:
+        messages[0]["images"] = task.request.images
     for turn in task.turns:
         if turn.calls:
             calls = [_call_message(state) for state in turn.calls]
@@ -86,20 +95,35 @@ def conversation(system: str, history: Sequence[list[Message]], task: TaskState,
         for message in own:
             if excess > 0 and message["role"] == "tool":
                 excess -= _cut(message, excess)
-    return [*head, *(message for exchange in history for message in exchange), *own]
+    messages = [*head, *(message for exchange in history for message in exchange), *own]
+    if history:
+        _keep_newest_images(messages)
+    return messages
 
 
-def room_for(role: PinnedRole, task: TaskState, tools: Sequence[ToolSpec]) -> int | None:
+def room_for(model: Model, task: TaskState, tools: Sequence[ToolSpec]) -> int | None:
     """Characters left for messages, after the tools' schemas and room for the reply."""
-    if (window := role.model.context_window) is None:
+    if (window := model.window) is None:
         return task.max_chars
     schemas = sum(len(tool.description) + len(as_text(tool.parameters)) for tool in tools)
-    room = (window - (role.model.max_tokens or min(1024, window // 4))) * CHARS_PER_TOKEN - schemas
+    room = (window - (model.max_tokens or min(1024, window // 4))) * CHARS_PER_TOKEN - schemas
     return room if task.max_chars is None else min(room, task.max_chars)
 
 
 def size_of(messages: Sequence[Message]) -> int:
-    return sum(len(m["content"] or "") + (len(as_text(m["tool_calls"])) if "tool_calls" in m else 0) for m in messages)
+    return sum(
+        len(message["content"] or "")
+        + (len(as_text(message["tool_calls"])) if "tool_calls" in message else 0)
+        + len(message.get("images", ())) * CHARS_PER_IMAGE
+        for message in messages
+    )
+
+
+def _keep_newest_images(messages: list[Message]) -> None:
+    count = 0
+    for message in reversed(messages):
+        if (count := count + len(message.get("images", ()))) > MAX_IMAGES_IN_PROMPT and message.pop("images", None):
+            message["content"] += "\n[The images of this turn are left out.]"
 
 
 def _cut(message: Message, excess: int) -> int:

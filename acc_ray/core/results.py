@@ -27,11 +27,13 @@ class Result(Value, Displayed, frozen=True):
     usage: ev.Usage
 
     def tables(self) -> list[Table]:
+        usage = self.usage
+        cached = f" ({usage.cache_read_tokens} from the cache)" if usage.cache_read_tokens else ""
         facts = {
             "state": f"{self.state} ({self.reason})" if self.reason else self.state,
             "detail": self.detail,
             "partial output" if self.partial else "output": self.output,
-            "usage": f"{self.usage.steps} steps, {self.usage.total_tokens} tokens, {self.usage.seconds:.2f} s",
+            "usage": f"{usage.steps} steps, {usage.total_tokens} tokens{cached}, {usage.seconds:.2f} s",
         }
         calls = [(call.tool, call.args, call.status, call.result) for call in (*self.tool_calls, *self.skipped_calls)]
         return [Table.of(f"Task {self.task_id}", facts), Table("Calls", ("tool", "args", "status", "result"), calls)]

@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from acc_ray.core.errors import BadInput, suggest
+from acc_ray.core.hosts import Place, place_of
+from acc_ray.core.mcp import McpServer
+from acc_ray.core.models import Model, ModelChoice
+from acc_ray.core.pii import Pii, PiiChoice
 from acc_ray.core.rules import Rule
-from acc_ray.core.spec import Spec
+from acc_ray.core.spec import LOWER, Effect, Risk, SecretName, Spec
 from acc_ray.core.values import JsonObject, digest_of
 
 MODES = ("PLAN", "ASK_PERMISSIONS", "ACCEPT_EDITS", "AUTO")
-EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 READ_RESULT = "read_result"  # the runtime's own tool, which pages through an oversized result
 
 
@@ -23,40 +25,8 @@ def checked_mode(mode: object) -> str:
     return name
 
 
-_lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Mode = Annotated[str, BeforeValidator(checked_mode)]
-Effect = Annotated[Literal["read", "edit", "write"], _lower]
-Risk = Annotated[Literal["low", "medium", "high", "critical"], _lower]
-
-
-class Model(Spec):
-    """Where a role's model calls go."""
-
-    backend: Annotated[Literal["embedded", "openai_compat", "vllm", "llama_stack"], _lower] = "embedded"
-    model: str | None = None  # for `embedded`: a SmolLM2 repository or a local folder
-    base_url: str | None = None
-    api_key_env: Annotated[str | None, Field(repr=False)] = None
-    temperature: Annotated[float | None, Field(ge=0, le=2)] = None
-    max_tokens: Annotated[int | None, Field(ge=1)] = None
-    context_window: Annotated[int | None, Field(ge=256)] = None
-    tool_calls: Literal["native", "schema"] = "native"
-    request_timeout_s: Annotated[float, Field(gt=0)] = 120
-    max_retries: Annotated[int, Field(ge=0, le=100)] = 3
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.api_key_env and not self.api_key_env.isidentifier():
-            raise ValueError("api_key_env takes the name of an environment variable, not the key itself.")
-        if self.backend == "embedded":
-            if self.base_url:
-                raise ValueError("the embedded model has no base_url. For a server, set the backend to openai_compat.")
-            return self
-        url = urlsplit(self.base_url or "")
-        if not self.model or url.scheme not in ("http", "https") or not url.hostname:
-            raise ValueError(f"{self.backend} needs a model and a base_url such as http://127.0.0.1:8000/v1.")
-        if url.username or url.password or url.query:
-            raise ValueError("base_url is journaled, so it cannot hold credentials or a query. Use api_key_env.")
-        return self
+PathText = Annotated[str, BeforeValidator(lambda path: str(path) if hasattr(path, "__fspath__") else path)]
 
 
 class Budget(Spec):
@@ -77,12 +47,29 @@ class Setpoints(Spec):
     max_repeats: Annotated[int, Field(ge=1, le=1000)] = 3
 
 
+class Sandbox(Spec):
+    """What one command may use."""
+
+    seconds: Annotated[float, Field(gt=0, le=10**6)] = 60
+    memory_mb: Annotated[int, Field(ge=16, le=10**7)] = 2048
+    processes: Annotated[int, Field(ge=1, le=10_000)] = 128  # threads count too
+    output_bytes: Annotated[int, Field(ge=1, le=32 * 2**20)] = 2**20
+    file_mb: Annotated[int, Field(ge=1, le=10**7)] = 1024
+    read: Sequence[PathText] = ()  # more files and folders that it may read
+
+
 class Code(Spec):
-    """A function or class, by import path or else as a pickled artifact."""
+    """A function or class by import path or as a pickled artifact, or a tool of an MCP server. Else a built-in."""
 
     digest: str
     path: str | None = None
     artifact: str | None = None
+    server: str | None = None
+    remote: str | None = None  # the server's name for the tool
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.path or self.artifact)
 
 
 class ToolSpec(Spec):
@@ -97,13 +84,24 @@ class ToolSpec(Spec):
     polling: bool = False
     untrusted_output: bool = False
     destination: str | None = None  # the parameter that holds a URL or host, or a fixed host
+    edits: str | None = None  # the parameter that holds the path, in the workspace, of the file that it changes
     timeout: Annotated[float | None, Field(gt=0)] = None
     code: Code | None = None
 
     @cached_property
     def digest(self) -> str:
         """What an approval binds to. A pickle's bytes differ from run to run, so they are left out."""
-        return digest_of([self.model_dump(mode="json", exclude={"code"}), self.code and self.code.digest])
+        left_out = {"code"} if self.edits else {"code", "edits"}  # stored approvals hold digests without it
+        return digest_of([self.model_dump(mode="json", exclude=left_out), self.code and self.code.digest])
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.code is not None and not (self.code.is_users or self.code.server)
+
+    def place(self, args: JsonObject) -> Place:
+        """Where a call with these arguments goes."""
+        named = self.destination or ""
+        return place_of(args.get(named) if named in self.parameters.get("properties", ()) else named)
 
 
 class _Behaviour(Spec):
@@ -116,6 +114,13 @@ class _Behaviour(Spec):
     setpoints: Setpoints = Field(default_factory=Setpoints)
     destinations: Sequence[str] = ()
     require: Sequence[str] = ()
+    workspace: PathText | None = None
+    trust_workspace: bool = False
+    sandbox: Sandbox = Field(default_factory=Sandbox)
+    secrets: Sequence[SecretName] | None = None
+    pii: PiiChoice = Field(default_factory=Pii)
+    invented_calls: Annotated[Literal["correct", "warn", "block"] | None, LOWER] = None
+    failover_zones: Sequence[Annotated[str, LOWER]] = ()
     memory: bool = True
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
@@ -124,9 +129,11 @@ class _Behaviour(Spec):
 class Role(_Behaviour):
     """A definition of behaviour: `Role("clerk", purpose="...", tools=[lookup])`."""
 
-    tools: Sequence[Any] = ()  # functions under @tool, or "module:name"
+    tools: Sequence[Any] = ()  # functions under @tool, "module:name", or the names of built-in tools
+    mcps: Sequence[McpServer | str] = ()
     output: Any = None  # a pydantic model, "module:name" of one, or a JSON Schema
-    model: Model | None = None
+    model: ModelChoice = None
+    agent_models: Sequence[ModelChoice] = ()  # for its first, second, ... agent; None leaves one on `model`
 
 
 class PinnedRole(_Behaviour):
@@ -136,10 +143,14 @@ class PinnedRole(_Behaviour):
     output: JsonObject | None = None
     output_code: Code | None = None
     model: Model = Field(default_factory=Model)
+    fallbacks: tuple[Model, ...] = ()
+    agent_models: tuple[tuple[Model, ...], ...] = ()
+    mcps: tuple[McpServer, ...] = ()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         _check_unique("tool", [READ_RESULT, *(tool.name for tool in self.tools)])
+        _check_unique("MCP server", [server.name for server in self.mcps])
         _check_unique("rule", [rule.id for rule in self.rules])
         for name in (*self.require, *(rule.tool for rule in self.rules if rule.tool)):
             if name not in self.tool_named:
@@ -160,13 +171,38 @@ class PinnedRole(_Behaviour):
         """Which of tool, input and output have a rule."""
         return frozenset(rule.on for rule in self.rules)
 
+    @cached_property
+    def rules_read_pii(self) -> bool:
+        return any("pii" in rule.fields for rule in self.rules if rule.on != "tool")
+
+    def tools_of(self, server: McpServer) -> list[ToolSpec]:
+        return [tool for tool in self.tools if tool.code and tool.code.digest == server.digest]
+
+    def chain(self, agent_id: str) -> tuple[Model, ...]:
+        """The agent's model, then those that it fails over to."""
+        return dict(zip(self.agent_ids, self.agent_models, strict=False)).get(agent_id) or (self.model, *self.fallbacks)
+
+    @property
+    def chains(self) -> list[tuple[Model, ...]]:
+        return [*dict.fromkeys(map(self.chain, self.agent_ids))]
+
+    @property
+    def models(self) -> list[Model]:
+        return [*dict.fromkeys(model for chain in self.chains for model in chain)]
+
+    @property
+    def secret_names(self) -> set[str]:
+        """Those of its tools, its models and its MCP servers."""
+        models = (self.model, *self.fallbacks, *self.models)
+        return set(self.secrets or ()).union(*(m.key_names for m in models), *(s.secret_names for s in self.mcps))
+
     @property
     def agent_ids(self) -> list[str]:
         return [f"{self.name}-{number}" for number in range(1, self.replicas + 1)]
 
     @property
     def code(self) -> list[Code]:
-        return [code for code in (*(tool.code for tool in self.tools), self.output_code) if code]
+        return [code for code in (*(tool.code for tool in self.tools), self.output_code) if code and code.is_users]
 
     def subjects_of(self, rule: Rule) -> list[str]:
         """The tools, or the input or output, to which a rule applies."""
@@ -175,10 +211,12 @@ class PinnedRole(_Behaviour):
     def _subjects(self, rule: Rule) -> dict[str, JsonObject]:
         """The schema of what the rule would read in each."""
         if rule.on == "input":
-            return {"input": {"properties": {"text": {}, "value": {}}}}
+            return {"input": {"properties": {"text": {}, "value": {}, "pii": {}}}}
         if rule.on == "output":
             value = {"value": self.output} if self.output else {}
-            return {"output": {"properties": {"text": {}} | value, "$defs": (self.output or {}).get("$defs", {})}}
+            return {
+                "output": {"properties": {"text": {}, "pii": {}} | value, "$defs": (self.output or {}).get("$defs", {})}
+            }
         named = (tool for tool in self.tools if rule.tool in (None, tool.name))
         return {tool.name: {"properties": {}} | tool.parameters for tool in named}
 

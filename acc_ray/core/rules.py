@@ -60,14 +60,14 @@ class Rule(Spec):
     def mismatch(self, schema: JsonObject) -> str | None:
         """Why the conditions cannot be meant for values of this schema: a misspelt field or choice."""
         for path, tests in self.when.items():
-            found = _variants(schema, schema)
+            found = variants(schema, schema)
             for name in path.split("."):
                 if not all("properties" in variant for variant in found):
                     break
                 if name not in (known := [key for variant in found for key in variant["properties"]]):
                     return f"there is no field {path!r}. {suggest(name, known)}"
                 inner = (variant["properties"].get(name) for variant in found)
-                found = [variant for each in inner if each is not None for variant in _variants(each, schema)]
+                found = [variant for each in inner if each is not None for variant in variants(each, schema)]
             else:
                 choices = [choice for variant in found for choice in variant.get("enum", ())]
                 named = [*tests.get("in", ()), tests.get("eq")] if all("enum" in variant for variant in found) else []
@@ -81,9 +81,9 @@ class Rule(Spec):
         return {path.split(".")[0] for path in self.when}
 
 
-def _variants(schema: Any, root: JsonObject) -> list[JsonObject]:
+def variants(schema: Any, root: JsonObject) -> list[JsonObject]:
     """What a value may be, null aside, with references followed one step."""
     schema = schema if isinstance(schema, dict) else {}
     if "anyOf" in schema:
-        return [variant for each in schema["anyOf"] if each != {"type": "null"} for variant in _variants(each, root)]
+        return [variant for each in schema["anyOf"] if each != {"type": "null"} for variant in variants(each, root)]
     return [root.get("$defs", {}).get(schema.get("$ref", "").removeprefix("#/$defs/"), schema)]

@@ -1,10 +1,29 @@
 """The base of everything that users declare, in Python or in YAML."""
 
-from typing import Any, ClassVar, Self, dataclass_transform
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self, dataclass_transform
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from acc_ray.core.errors import BadInput, suggest
+
+_CREDENTIAL = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(?:_FILE)?$", re.IGNORECASE)
+
+
+def looks_like_a_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
+
+
+def _secret_name(name: str) -> str:
+    if not name.isidentifier():  # and the message leaves it out, since it may well be the secret
+        raise ValueError("it takes the name of an environment variable, not the key itself.")
+    return name
+
+
+LOWER = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Effect = Annotated[Literal["read", "edit", "write"], LOWER]
+Risk = Annotated[Literal["low", "medium", "high", "critical"], LOWER]
+SecretName = Annotated[str, AfterValidator(_secret_name)]
 
 
 @dataclass_transform(field_specifiers=(Field,))  # tells type checkers of the positional first field

@@ -2,8 +2,10 @@
 
 from acc_ray.core import events as ev
 from acc_ray.core.events import Value
+from acc_ray.core.markup import strip_invented
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import CallState, TaskState
+from acc_ray.core.values import as_text
 
 MAX_WRITE_ATTEMPTS = 3  # of an idempotent call by one live agent, before a person is asked
 
@@ -24,6 +26,7 @@ class RaiseDoubt(Value, frozen=True):
 
 class Deliver(Value, frozen=True):
     text: str
+    warning: str = ""
 
 
 Step = CallModel | RunCalls | RaiseDoubt | Deliver | Write
@@ -75,7 +78,11 @@ def recoveries_before_isolation(task: TaskState) -> int:
 
 
 def may_show_early(role: PinnedRole) -> bool:
-    return role.output is None and "output" not in role.ruled
+    return role.output is None and "output" not in role.ruled and role.pii.output == "allow"
+
+
+def watches_markup(role: PinnedRole) -> bool:
+    return bool(role.tools or role.invented_calls)
 
 
 def doubt_subject(state: CallState) -> str:
@@ -183,11 +190,18 @@ def _check_answer(task: TaskState, role: PinnedRole) -> Step:
     turn = task.turns[-1]
     if turn.truncated:
         return (ev.OutputRejected("truncated", "Your reply was cut off at the token limit. Answer more briefly."),)
+    text, tags = strip_invented(turn.text, as_text(task.request.input)) if watches_markup(role) else (turn.text, [])
+    markup = f"tool-call markup (<{'>, <'.join(tags)}>) for which no tool ran" if tags else ""
+    if markup and role.invented_calls == "block":
+        return end(task, role, "blocked", "invented_call", f"The answer held {markup}.")
+    if markup and role.invented_calls != "warn":
+        advice = "Call a tool properly or answer in plain words, and make up no result."
+        return (ev.OutputRejected("invented_call", f"Your reply held {markup}. {advice}"),)
     if missing := missing_tools(task, role):
         return (ev.OutputRejected("required_tool", f"Call {', '.join(missing)} before you answer: it has not run."),)
-    if not turn.text.strip():
+    if not text.strip():
         return (ev.OutputRejected("invalid_output", "Your reply was empty. Give your answer."),)
-    return Deliver(turn.text)
+    return Deliver(text, markup and f"Removed from the answer: {markup}.")
 
 
 def _out_of_repairs(task: TaskState, role: PinnedRole) -> Write:

@@ -128,6 +128,8 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, cancelled_by=event.by)
         case ev.TaskRetried():
             return replace(task, ended=None, spent=ev.Usage(), questions={}, just_shrunk=False, cancelled_by=None)
+        case ev.ModelFailedOver() | ev.CheckpointSaved():
+            return task
         case ev.TaskAccepted():
             raise AssertionError("a task is accepted once")
         case _:

@@ -2,10 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import islice
 
+from acc_ray.core.markup import OPENING
+from acc_ray.core.mcp import local_name
 from acc_ray.core.prompts import RawCall
 
 _WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|<\|python_tag\|>)*+")
+_MARKER = re.compile(r"\[(?:SKILL: *(?P<skill>[\w-]+)|MCP: *(?P<server>[\w-]+)\.(?P<tool>[\w./-]+)) *(?=[{\]])")
+_MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP):|\[[A-Z]{0,5}$|<[\w:]{0,40}$")
+MAX_CALLS_PER_REPLY = 128
 _decode = json.JSONDecoder().raw_decode
 
 
@@ -26,6 +33,43 @@ def recover_calls(text: str) -> tuple[RawCall, ...]:
                 return ()
         position = _skip_wrapping(text, end)
     return tuple(calls)
+
+
+def take_markers(text: str, untrusted: Sequence[str]) -> tuple[str, tuple[RawCall, ...]]:
+    """The text without ACC's `[SKILL: id {...}]` and `[MCP: server.tool {...}]`, and their calls.
+
+    A marker that stands in one of the untrusted texts is a quotation, and not the model's own.
+    """
+    kept, calls, position = [], [], 0
+    for marker in islice(_MARKER.finditer(text), MAX_CALLS_PER_REPLY + 1):
+        if marker.start() < position:
+            continue
+        arguments, end = _marker_arguments(text, marker.end())
+        whole = text[marker.start() : end]
+        if any(whole in source or json.dumps(whole, ensure_ascii=False)[1:-1] in source for source in untrusted):
+            kept.append(text[position:end])
+        else:
+            kept.append(text[position : marker.start()])
+            calls.append(RawCall(marker["skill"] or local_name(marker["server"], marker["tool"]), arguments))
+        position = end
+    return ("".join([*kept, text[position:]]).strip() if calls else text), tuple(calls)
+
+
+def _marker_arguments(text: str, start: int) -> tuple[str, int]:
+    """Bad JSON is passed on as it is, and fails its own call only."""
+    try:
+        end = _decode(text, start)[1]
+    except (ValueError, RecursionError):
+        end = start
+    bracket = re.compile(r"\]|$", re.MULTILINE).search(text, end)
+    assert bracket
+    return text[start : bracket.start()], bracket.end()
+
+
+def before_markup(text: str) -> str:
+    """As much of an unfinished reply as is surely neither a marker nor invented markup."""
+    starts = [found.start() for pattern in (_MAYBE_MARKER, OPENING) if (found := pattern.search(text))]
+    return text[: min(starts)].rstrip() if starts else text
 
 
 def may_become_calls(text: str) -> bool:

@@ -1,5 +1,6 @@
 """JSON values: their limits, their text and their digests."""
 
+from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
 
@@ -29,6 +30,15 @@ def words_of(value: Json) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{key}\n{words_of(inner)}" for key, inner in value.items())
     return "\n".join(map(words_of, value)) if isinstance(value, list) else as_text(value)
+
+
+def map_text(change: Callable[[str], str], value: Json) -> Json:
+    """The value with every string in it changed, keys too."""
+    if isinstance(value, dict):
+        return {change(key): map_text(change, inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [map_text(change, inner) for inner in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def parse_json(text: str | bytes) -> Json:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 import msgspec
 
@@ -10,14 +9,14 @@ from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action
 from acc_ray.core.errors import BadInput
-from acc_ray.core.roles import READ_RESULT, PinnedRole, ToolSpec
+from acc_ray.core.hosts import is_listed
+from acc_ray.core.roles import READ_RESULT, PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.wasm import Instance, Policy
 
 STOP, PLAN, ERROR = "A-stop", "A-plan", "A-error"
 
-_SCHEMES = ("", "http", "https", "ws", "wss", "ftp", "sftp", "ssh")  # any other might be read as a host
 _MEANINGS = {
     "A-input": "the gate's input was malformed",
     ERROR: "the gate failed, which is a denial",
@@ -28,6 +27,7 @@ _MEANINGS = {
     "A-risk": "the tool's risk is high",
     "A-taint": "the task has read untrusted text",
     "A-destination": "the task has read untrusted text, and the role does not list this destination",
+    "A-egress": "the role's destinations do not list this one",
     "B-steps": "the budget of steps is spent",
     "B-tokens": "the budget of tokens is spent",
     "B-seconds": "the budget of time is spent",
@@ -38,7 +38,7 @@ class GateInput(msgspec.Struct, frozen=True, gc=False):
     kind: str
     tool: str
     args: JsonObject
-    destination: str
+    listed: bool  # the role's destinations list where the call goes
     mode: str
     tainted: bool
     approved: bool
@@ -107,7 +107,7 @@ def gate_input(role: PinnedRole, action: Action, task: TaskState, approved: bool
         action.kind,
         action.tool,
         action.args if action.kind in role.ruled else {},  # only rules read them, and they may be large
-        _destination(tool, action.args) if tool and tool.destination else "",
+        bool(tool and tool.destination and is_listed(tool.place(action.args), role.destinations)),
         task.request.mode or role.mode,
         bool(task.taint),
         approved,
@@ -128,7 +128,15 @@ def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
         ]
         for subject in role.subjects_of(rule):
             rules[rule.on].setdefault(subject, []).append({"id": rule.id, "then": rule.then, "tests": tests})
-    tools = {t.name: {"effect": t.effect, "risk": t.risk, "network": t.destination is not None} for t in role.tools}
+    tools = {
+        tool.name: {
+            "effect": tool.effect,
+            "risk": tool.risk,
+            "network": tool.destination is not None,
+            "fenced": tool.is_builtin and bool(tool.destination and role.destinations),
+        }
+        for tool in role.tools
+    }
     budget = role.budget
     return {
         "stopped": stopped,
@@ -136,7 +144,7 @@ def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
             "mode": role.mode,
             "tools": tools | {READ_RESULT: {"effect": "read", "risk": "low", "network": False}},
             "budget": {"steps": budget.steps, "tokens": budget.tokens, "millis": int(budget.seconds * 1000)},
-            "destinations": [host.lower() for host in role.destinations],
+            "trust_workspace": role.trust_workspace,
             "rules": rules,
         },
     }
@@ -157,19 +165,3 @@ def reasons(ruling: ev.Ruling) -> str:
     """Each rule by its id, with the meaning of the constitution's own."""
     named = ", ".join(f"rule {id} ({_MEANINGS[id]})" if id in _MEANINGS else f"rule {id}" for id in ruling.rule_ids)
     return f"{named}: {ruling.error}" if ruling.error else named
-
-
-def _destination(tool: ToolSpec, args: JsonObject) -> str:
-    """The host that a call reaches, or "" (which no role lists) if two parsers might read it differently."""
-    named = tool.destination or ""
-    place = args.get(named) if named in tool.parameters.get("properties", ()) else named
-    if not isinstance(place, str) or not place.isprintable():
-        return ""
-    try:
-        url = urlsplit(place if "://" in place else f"//{place}")
-    except ValueError:
-        return ""
-    is_address = "://" not in place and "@" in place
-    where = place if is_address else url.netloc
-    unclear = where.count("@") > 1 or any(mark in where for mark in ("\\ ,;/?#" if is_address else "\\ ,;"))
-    return "" if unclear or url.scheme not in _SCHEMES else url.hostname or ""

@@ -10,7 +10,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.errors import Fenced, Refused
 from acc_ray.core.keys import Key
 from acc_ray.journal import chain
-from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
+from acc_ray.journal.schema import FORMAT, ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
 from acc_ray.journal.sqlite import Connection
 from acc_ray.journal.tables import Tables
 
@@ -27,6 +27,7 @@ class Write:
     owner: str | None = None  # refuse unless this incarnation still owns the task
     control: int | None = None  # refuse if the control version has moved, or the task was cancelled
     artifacts: Sequence[bytes] = ()
+    erased: Sequence[str] = ()  # artifacts that nothing else refers to
     bodies: list[tuple[bytes, bytes, bytes]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,9 +63,11 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
         for content in write.artifacts:
             row = [chain.artifact_digest(content), content]
             db.query("INSERT INTO artifacts VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row)
+        for digest_of_erased in write.erased:
+            db.query("DELETE FROM artifacts WHERE digest = ?", [digest_of_erased])
     if rows:
         rows[-1][7] = key.sign(chain.commit_message(link))
-        tables.head.seq, tables.head.hash = seq, link
+        tables.head.format, tables.head.seq, tables.head.hash = FORMAT, seq, link
         db.insert("INSERT INTO events VALUES {rows}", rows)
         db.query(_SET_HEAD, astuple(tables.head))
         if tasks := [astuple(row) for id, row in tables.tasks.items() if row is not tasks_before.get(id)]:

@@ -14,6 +14,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from acc_ray.core.errors import AccError, BadInput
 from acc_ray.core.keys import Key
 
+KEY_BYTES = 32
+CHECKPOINTS = "checkpoints"  # the key under which saved files are encrypted
+
 
 @dataclass(frozen=True)
 class Home:
@@ -52,11 +55,16 @@ class Home:
             ) from None
 
     def key(self, name: str, create: bool = False) -> Key:
+        return Key(name, Ed25519PrivateKey.from_private_bytes(self.secret(name, create)))
+
+    def secret(self, name: str, create: bool = False) -> bytes:
         path = self.path / "keys" / f"{name}.key"
         if create and not path.exists():
-            write_private(path, Ed25519PrivateKey.generate().private_bytes_raw())
+            write_private(path, os.urandom(KEY_BYTES))
         try:
-            return Key(name, Ed25519PrivateKey.from_private_bytes(path.read_bytes()))
+            if len(secret := path.read_bytes()) != KEY_BYTES:
+                raise ValueError(f"it is not {KEY_BYTES} bytes long")
+            return secret
         except (OSError, ValueError) as error:
             raise AccError(f"The key {path} cannot be read ({error}). Restore it from a backup.") from None
 

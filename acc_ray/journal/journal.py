@@ -14,7 +14,7 @@ from acc_ray.core.keys import ARBITER, OPERATOR, Key
 from acc_ray.core.task import TaskState, replay
 from acc_ray.journal import chain
 from acc_ray.journal.commit import Receipt, Write, commit
-from acc_ray.journal.home import Home, write_private
+from acc_ray.journal.home import CHECKPOINTS, Home, write_private
 from acc_ray.journal.schema import FORMAT, SCHEMA, DecisionRow, Head, TaskRow, chunks, marks
 from acc_ray.journal.sqlite import Row, Sqlite
 
@@ -33,10 +33,10 @@ class Journal:
     def open(cls, home: Home) -> "Journal":
         if not home.journal.is_file() or not (journal := cls(home)).db.has_table("head"):
             raise NotFound(f"There is no collective in {home.path}. Start one with `acc up`, or pass --home.")
-        if (found := journal.db.query("SELECT format FROM head")) != [(FORMAT,)]:
+        if (found := journal.db.query("SELECT format FROM head")) not in ([(1,)], [(FORMAT,)]):
             raise JournalError(
                 f"The journal in {home.path} has format {found[0][0] if found else 'none'}, and this release reads "
-                f"format {FORMAT}. Upgrade acc-ray."
+                f"formats up to {FORMAT}. Upgrade acc-ray."
             )
         return journal
 
@@ -51,6 +51,7 @@ class Journal:
         control = journal.control()
         if control.name != name:
             raise BadInput(f"{home.path} is the home of collective {control.name!r}. Give {name!r} its own home.")
+        home.secret(CHECKPOINTS, create=True)
         if not home.marker.exists():
             write_private(home.marker, control.uuid.encode())
         return journal
@@ -172,6 +173,19 @@ class Journal:
 
     def _task_rows(self, where: str, parameters: Sequence[object]) -> list[TaskRow]:
         return [TaskRow(*row) for row in self.db.query(f"SELECT * FROM tasks WHERE {where}", parameters)]
+
+    # Checkpoints
+
+    def checkpoints(self) -> list[ev.Record]:
+        """Those that have not been pruned, oldest first."""
+        kept: dict[int, ev.Record] = {}
+        for record in self.records(kinds=("checkpoint.saved", "checkpoint.restored", "checkpoints.pruned")):
+            if isinstance(record.body, ev.CheckpointsPruned):
+                for seq in record.body.checkpoints:
+                    kept.pop(seq, None)
+            else:
+                kept[record.seq] = record
+        return [*kept.values()]
 
     # Decisions
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from acc_ray.core import events as ev
 
-FORMAT = 1
+FORMAT = 2  # it only adds kinds of event and fields to format 1, which is read as it is
 NEVER = 1e18  # a timer that does not fire
 
 # `events` and `artifacts` are the truth. `head`, `tasks`, `decisions` and `control` follow from them.

@@ -20,7 +20,10 @@ from acc_ray.journal.seals import Seal
 from acc_ray.journal.sqlite import Row
 from acc_ray.journal.tables import Tables
 
-_ONLY_WRITER = {ev.KeyRegistered: ARBITER, ev.RoleSigned: ARBITER, ev.Configured: ARBITER, ev.StopChanged: OPERATOR}
+_ONLY_WRITER: dict[type, str] = {
+    **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured], ARBITER),
+    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.CheckpointsPruned], OPERATOR),
+}
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class _Audit:
     control: Control = field(default_factory=Control)
     tables: Tables = field(default_factory=lambda: Tables(Head()))
     asked: dict[str, str] = field(default_factory=dict)  # digests of open decisions
+    saved: dict[int, str] = field(default_factory=dict)  # the artifacts of checkpoints, which a later event may prune
 
     def check(self, row: Row) -> None:
         seq, at, kind, task_id, writer, digest, link, signature, salt, body = row
@@ -143,6 +147,11 @@ class _Audit:
                         self.journal.artifact(code.artifact)
             case ev.ToolFinished(artifact=str(artifact)):
                 self.journal.artifact(artifact)
+            case ev.TaskAccepted():
+                for image in event.request.images:
+                    self.journal.artifact(image)
+            case ev.CheckpointSaved(file=file) | ev.CheckpointRestored(file=file) if file.artifact:
+                self.saved[seq] = file.artifact
             case ev.DecisionRequested():
                 self.asked[event.id] = asked_digest(task_id or "", event)
             case ev.DecisionAnswered():
@@ -159,10 +168,20 @@ class _Audit:
         for seal in seals:
             if problem := seal.problem(self.journal, self.control.uuid, self.control.keys[ARBITER]):
                 raise _Bad(min(seal.seq, self.seq + 1), problem)
+        for seq in (
+            (record.seq for record in self.journal.checkpoints() if record.seq in self.saved) if self.saved else ()
+        ):
+            try:
+                self.journal.artifact(self.saved[seq])
+            except AccError:
+                raise _Bad(seq, "the file that it saved is missing or altered") from None
         for name in ("tasks", "decisions", "control"):
             rebuilt, found = getattr(self.tables, name), getattr(stored, name)
             if wrong := [id for id in rebuilt.keys() | found.keys() if rebuilt.get(id) != found.get(id)]:
                 seq, id = min((rebuilt[id].seq if id in rebuilt else self.seq, id) for id in wrong)
                 raise _Bad(seq, f"row {id!r} of the {name} table does not follow from the events")
-        if msgspec.structs.replace(self.tables.head, seq=self.seq, hash=self.hash) != stored.head:
+        if (
+            msgspec.structs.replace(self.tables.head, format=stored.head.format, seq=self.seq, hash=self.hash)
+            != stored.head
+        ):
             raise _Bad(self.seq, "the head row does not follow from the events")

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
+from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend
-from acc_ray.core.roles import Model
-from acc_ray.models.retrying import Retrying
 from acc_ray.models.schema_calls import SchemaCalls
 
 OpenBackend = Callable[[Model], Backend]
@@ -13,8 +12,26 @@ OpenBackend = Callable[[Model], Backend]
 def open_backend(embedded: OpenBackend, model: Model) -> Backend:
     """Where the embedded model runs is the caller's choice."""
     if model.backend == "embedded":
-        return SchemaCalls(Retrying(embedded(model), model.max_retries))
+        return SchemaCalls(embedded(model))
+    server = _server(model)
+    return server if model.tool_calls == "native" else SchemaCalls(server, native=model.tool_calls == "auto")
+
+
+def embedded_here(model: Model) -> Backend:
+    from acc_ray.models.embedded.generate import Embedded
+
+    return Embedded(model)
+
+
+def _server(model: Model) -> Backend:
+    if model.backend == "anthropic":
+        from acc_ray.models.anthropic import Anthropic
+
+        return Anthropic(model)
+    if model.backend == "ollama":
+        from acc_ray.models.ollama import Ollama
+
+        return Ollama(model)
     from acc_ray.models.openai_compat import OpenAICompat
 
-    server = Retrying(OpenAICompat(model), model.max_retries)
-    return SchemaCalls(server) if model.tool_calls == "schema" else server
+    return OpenAICompat(model)

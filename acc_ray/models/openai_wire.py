@@ -5,16 +5,17 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec import Struct
 
-from acc_ray.core.prompts import Prompt, RawCall, Reply
-from acc_ray.core.roles import Model
+from acc_ray.core.models import Model
+from acc_ray.core.prompts import Message, Prompt, RawCall, Reply
 from acc_ray.core.values import Json, JsonObject, as_text
 
 
 def request_body(model: Model, prompt: Prompt, stream: bool, send_schema: bool) -> JsonObject:
     body: JsonObject = {"model": model.model, "messages": prompt.messages}
+    if prompt.images:
+        body["messages"] = [_with_images(prompt, m) if "images" in m else m for m in prompt.messages]
     if prompt.tools:
-        functions = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in prompt.tools)
-        body["tools"] = [{"type": "function", "function": function} for function in functions]
+        body["tools"] = tool_list(prompt)
     elif prompt.schema and send_schema:  # beside tools, a format would keep the model from calling them
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": prompt.schema}}
     if prompt.temperature is not None:
@@ -24,6 +25,19 @@ def request_body(model: Model, prompt: Prompt, stream: bool, send_schema: bool) 
     if stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body
+
+
+def tool_list(prompt: Prompt) -> list[JsonObject]:
+    functions = ({"name": t.name, "description": t.description, "parameters": t.parameters} for t in prompt.tools)
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _with_images(prompt: Prompt, message: Message) -> Message:
+    urls = (
+        f"data:{image.media_type};base64,{image.base64}" for image in map(prompt.images.__getitem__, message["images"])
+    )
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"role": message["role"], "content": [*parts, {"type": "text", "text": message["content"]}]}
 
 
 class _Function(Struct, gc=False):
@@ -53,9 +67,14 @@ class _Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
 class _Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
 
 
 class _Response(Struct, gc=False):
@@ -100,7 +119,8 @@ class Assembly:
         # Budgets must hold on a server that reports no usage.
         read = usage.prompt_tokens or request_bytes // 4
         written = usage.completion_tokens or (len(self.text) + sum(len(call.arguments) for call in calls)) // 4
-        return Reply(self.text, calls, abs(read), abs(written), self.finish == "length")
+        cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
+        return Reply(self.text, calls, abs(read), abs(written), self.finish == "length", abs(cached or 0))
 
     def _open(self, data: bytes) -> _Message | None:
         try:

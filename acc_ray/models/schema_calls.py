@@ -4,16 +4,23 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from acc_ray.core.errors import NoNativeCalls
 from acc_ray.core.prompts import Backend, Message, OnText, Prompt, RawCall, Reply
 from acc_ray.core.roles import ToolSpec
 from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 
 
-@dataclass(frozen=True)
+@dataclass
 class SchemaCalls:
     backend: Backend
+    native: bool = False  # use the model's own calls, until it turns out to have none
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        if self.native:
+            try:
+                return await self.backend.reply(prompt, on_text)
+            except NoNativeCalls:
+                self.native = False
         messages = _without_tool_roles(prompt.messages)
         if not prompt.tools:
             return await self.backend.reply(replace(prompt, messages=messages), on_text)

@@ -15,23 +15,22 @@ from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from acc_ray.core.errors import AccError, ModelUnavailable
+from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply
-from acc_ray.core.roles import Model
-from acc_ray.journal.home import open_private
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.arbiter import Arbiter, Deployment
+from acc_ray.runtime.logs import log_to_home
 from acc_ray.runtime.observer import Observer, RoleMetrics
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, model_member
 
 START_TIMEOUT = 180.0
-MAX_LOG_BYTES = 16 * 2**20
 
 
 class _Shell:
     async def __init__(self, site: Site, namespace: str, member: Member) -> None:  # type: ignore[misc]
         self._site = site
-        _log_to_home(site, member.name)
+        log_to_home(site.home, member.name)
         self._inner = self._open(RayHost(site, namespace), member)
         gc.freeze()  # the imports are most of the heap, and full collections need not walk them
         gc.set_threshold(50_000)
@@ -67,10 +66,12 @@ class AgentActor(_Shell):
     def _open(self, host: "RayHost", member: Member) -> Any:
         from acc_ray.models.backends import open_backend
         from acc_ray.runtime.agent import Agent
+        from acc_ray.runtime.desk import Outfit
         from acc_ray.tools.code import load
 
         loader = partial(load, Journal.open(self._site.home).artifact)
-        return Agent(self._site, member.name, loader, partial(open_backend, partial(RemoteModel, host)), _exit)
+        outfit = Outfit(loader, partial(open_backend, partial(RemoteModel, host)), owns_environment=True)
+        return Agent(self._site, member.name, outfit, _exit)
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
         return bytes(await self._inner.exchange(client, submissions))
@@ -218,14 +219,3 @@ class RemoteModel:
 def _exit() -> None:
     logging.getLogger(__name__).error("This actor lost its lease, and ends.")
     os._exit(1)
-
-
-def _log_to_home(site: Site, name: str) -> None:
-    """Ray's logs of a detached actor reach no later driver, and go with the cluster."""
-    path = site.home.log(name)
-    if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
-        path.replace(path.with_suffix(".old"))
-    file = open_private(path)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(file, stream.fileno())
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s", force=True)

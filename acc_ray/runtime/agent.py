@@ -16,15 +16,13 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.schema import TaskRow
 from acc_ray.journal.writer import Writer
-from acc_ray.models.backends import OpenBackend
 from acc_ray.runtime import intake
-from acc_ray.runtime.desk import Desk
+from acc_ray.runtime.desk import Desk, Outfit
 from acc_ray.runtime.intake import Notice, Submission
 from acc_ray.runtime.mailbox import Mailbox
 from acc_ray.runtime.ownership import EFFECT_GRACE, Owned
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.run import run
-from acc_ray.tools.code import Loader
 
 POLL = 0.05
 SWEEP = 0.5  # for timers and for the tasks of dead owners, neither of which moves the journal's head
@@ -32,9 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Agent:
-    def __init__(
-        self, site: Site, agent_id: str, load: Loader, open_backend: OpenBackend, on_fenced: Callable[[], None]
-    ) -> None:
+    def __init__(self, site: Site, agent_id: str, outfit: Outfit, on_fenced: Callable[[], None]) -> None:
         self._presence = Presence(site, agent_id, on_fenced)
         journal = self._journal = self._presence.journal
         self._role, key = agent_id.rpartition("-")[0], site.home.key(agent_id)
@@ -43,7 +39,7 @@ class Agent:
         self._me = self._presence.incarnation
         journal.write(key, Write(None, [ev.AgentStarted(agent_id, self._me)]))
         writer = Writer(journal, key, alone=lambda: len(self._jobs) == 1)
-        self._desk = Desk(journal, writer, self._role, self._me, load, open_backend)
+        self._desk = Desk(journal, writer, agent_id, self._me, outfit)
         self._mailboxes: dict[str, Mailbox] = {}
         self._jobs: set[asyncio.Task[None]] = set()
         self._held: dict[str, Owned | None] = {}  # None while the claim commits

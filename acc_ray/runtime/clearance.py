@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import Action, is_authentic
+from acc_ray.core.pii import kinds_in
 from acc_ray.core.steps import Write, doubt_subject, end
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import Json, words_of
@@ -13,13 +14,18 @@ from acc_ray.governance.gate import STOP, gate_input, reasons
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.presence import is_dead
 
+SOURCES_SHOWN = 20
+
 
 def text_action(kit: Kit, kind: str, subject: str, value: Json) -> Action:
     """The input or the answer, as rules read it."""
     if kind not in kit.role.ruled:
         return Action(kind, subject, kind, {})
     is_plain = kind == "output" and kit.role.output is None
-    return Action(kind, subject, kind, {"text": value} if is_plain else {"text": words_of(value), "value": value})
+    args = {"text": value} if is_plain else {"text": words_of(value), "value": value}
+    if kit.role.rules_read_pii:
+        args["pii"] = " ".join(kinds_in(args["text"], kit.role.pii.kinds))
+    return Action(kind, subject, kind, args)
 
 
 def rule_on(kit: Kit, task: TaskState, action: Action) -> Awaitable[ev.Ruling]:
@@ -33,7 +39,8 @@ def rule_on(kit: Kit, task: TaskState, action: Action) -> Awaitable[ev.Ruling]:
 
 def ask(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
     what = f"Calling {action.tool}" if action.kind == "tool" else f"The {action.kind}"
-    sources = f" Untrusted text came from: {', '.join(task.taint)}." if task.taint else ""
+    more = f" and {extra} more" if (extra := len(task.taint) - SOURCES_SHOWN) > 0 else ""
+    sources = f" Untrusted text came from: {', '.join(task.taint[:SOURCES_SHOWN])}{more}." if task.taint else ""
     asked = ev.DecisionRequested(
         _new_id(),
         "approval",

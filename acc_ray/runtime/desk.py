@@ -8,16 +8,20 @@ from dataclasses import dataclass
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import CodeUnavailable
+from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
-from acc_ray.core.roles import Model, PinnedRole
+from acc_ray.core.roles import PinnedRole
+from acc_ray.governance import secrets
 from acc_ray.governance.gate import Gate
+from acc_ray.governance.scope import hidden_from
 from acc_ray.governance.wasm import Policy
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.models.backends import OpenBackend
+from acc_ray.models.failover import Failover, out_of_zone
 from acc_ray.tools import oversized
 from acc_ray.tools.code import Loader
-from acc_ray.tools.toolbox import Toolbox
+from acc_ray.tools.toolbox import Servers, Toolbox
 
 MAX_TOOL_THREADS = 4096  # made on demand; a call that queued could time out before it began
 
@@ -30,7 +34,7 @@ class Kit:
     role: PinnedRole
     system: str
     gate: Gate
-    backend: Backend
+    models: Failover
     loaded: Toolbox | str  # or why the role's code cannot run
 
     @property
@@ -39,14 +43,22 @@ class Kit:
         return self.loaded
 
 
+@dataclass(frozen=True)
+class Outfit:
+    """What differs between an agent in a process of its own and one in a test's."""
+
+    load: Loader
+    open_backend: OpenBackend
+    owns_environment: bool
+
+
 class Desk:
-    def __init__(
-        self, journal: Journal, writer: Writer, role: str, incarnation: str, load: Loader, open_backend: OpenBackend
-    ) -> None:
+    def __init__(self, journal: Journal, writer: Writer, agent_id: str, incarnation: str, outfit: Outfit) -> None:
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
         self.halted = False
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
-        self._role, self._load, self._open_backend = role, load, open_backend
+        self._agent_id, self._role, self._outfit = agent_id, agent_id.rpartition("-")[0], outfit
+        self._servers = Servers()
         self._policy = Policy.load(journal.home.path / "cache")
         self._backends: dict[Model, Backend] = {}
         self._model_calls: deque[float] = deque()
@@ -71,6 +83,7 @@ class Desk:
     async def close(self) -> None:
         for backend in self._backends.values():
             await backend.close()
+        await self._servers.close()
         self.threads.shutdown(wait=False)
         await self.writer.close()
 
@@ -78,17 +91,20 @@ class Desk:
         control = self.journal.control()
         same_role = old and old.control.roles[self._role] == control.roles[self._role]
         role = old.role if old and same_role else control.role(self._role)
+        secrets.learn(named := control.secret_names())
+        if self._outfit.owns_environment:  # before any of the role's code is imported
+            secrets.withhold(hidden_from(role, named))
         loaded = old.loaded if old and same_role and isinstance(old.loaded, Toolbox) else self._load_code(control, role)
         if not control.settings or control.settings.policy != self._policy.digest:
             loaded = "This agent's constitution is not the one in the journal. Run `acc down`, then `acc up`."
-        if role.model not in self._backends:
-            self._backends[role.model] = self._open_backend(role.model)
-        gate = Gate(self._policy, role, control)
-        return Kit(control, role, system_text(role), gate, self._backends[role.model], loaded)
+        chain = role.chain(self._agent_id)
+        self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
+        models = Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
+        return Kit(control, role, system_text(role), Gate(self._policy, role, control), models, loaded)
 
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)
         try:
-            return Toolbox(role, control.roles[role.name].import_roots, self._load, reader)
+            return Toolbox(role, control.roles[role.name].import_roots, self._outfit.load, self._servers, reader)
         except CodeUnavailable as error:
             return str(error)

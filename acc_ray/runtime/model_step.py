@@ -1,6 +1,5 @@
 """The step that calls the model."""
 
-import asyncio
 import math
 import random
 import time
@@ -8,17 +7,21 @@ from collections.abc import Sequence
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError
-from acc_ray.core.prompts import Prompt, Reply, conversation, exchange_of, room_for, size_of
-from acc_ray.core.roles import READ_RESULT
+from acc_ray.core.images import Image
+from acc_ray.core.models import Model
+from acc_ray.core.pii import redact, redact_answer
+from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, exchange_of, room_for, size_of
+from acc_ray.core.roles import READ_RESULT, PinnedRole
 from acc_ray.core.steps import end, may_show_early, missing_tools
 from acc_ray.core.task import TaskState, apply
-from acc_ray.core.text_calls import may_become_calls, recover_calls
-from acc_ray.journal.commit import Write
+from acc_ray.core.text_calls import recover_calls, take_markers
+from acc_ray.core.values import as_text
+from acc_ray.governance.secrets import mask
 from acc_ray.runtime.clearance import rule_on, text_action, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
+from acc_ray.runtime.streaming import Stream
 
-STREAM_INTERVAL = 0.05
 SMALL_REMAINDER = 2048  # a larger max_tokens is more than some servers accept
 BUSY_PAUSE = (2.0, 6.0)  # when a rate-limiting server names none
 
@@ -34,95 +37,80 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     ruling = await rule_on(kit, task, action)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
-    prompt = _prompt(kit, task, history)
-    stream = _Stream(owned, bool(prompt.tools)) if task.accepted.stream and may_show_early(kit.role) else None
+    asked = kit.models.chain[0]
+
+    def prompt_for(model: Model) -> Prompt:
+        nonlocal asked
+        asked = model
+        return _prompt(owned, kit, model, task, history)
+
+    stream = Stream(owned) if task.accepted.stream and may_show_early(kit.role) else None
     allowed, began, reply = kit.role.budget.seconds - task.spent.seconds, time.monotonic(), None
     try:
         with owned.limited(allowed):
             try:
-                reply = await kit.backend.reply(prompt, stream.on_text if stream else None)
+                reply = await kit.models.reply(prompt_for, stream.on_text if stream else None, owned.note)
             finally:
                 if stream:
                     stream.close(keep=reply is None)
     except ModelError as error:
-        return await _recover(owned, kit, history, prompt, error)
+        return await _recover(owned, kit, asked, history, error)
     seconds = time.monotonic() - began
-    if reply:
-        owned.note(_replied(kit, task, reply, round(seconds, 4), ruling))
-    else:
-        owned.note(ev.ModelInterrupted(seconds, ruling))
+    if reply is None:
+        return owned.note(ev.ModelInterrupted(seconds, ruling))
+    text, raws = _text_and_calls(kit.role, reply, [*history, task])
+    calls = kit.toolbox.calls_of(raws, len(task.turns) + 1, reply.truncated) if raws else ()
+    cached = (reply.cache_read_tokens, reply.cache_write_tokens)
+    usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, round(seconds, 4), *cached)
+    fallback = "" if asked is kit.models.chain[0] else str(asked)
+    return owned.note(ev.ModelReplied(text, calls, usage, ruling, reply.truncated, fallback))
 
 
-def _prompt(kit: Kit, task: TaskState, history: Sequence[TaskState]) -> Prompt:
+def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequence[TaskState]) -> Prompt:
     role, tools = kit.role, kit.role.tools
     if task.has_artifacts or any(earlier.has_artifacts for earlier in history):
         tools = (*tools, kit.toolbox.tools[READ_RESULT].spec)
-    messages = conversation(kit.system, [*map(exchange_of, history)], task, room_for(role, task, tools))
+    messages = conversation(kit.system, [*map(exchange_of, history)], task, room_for(model, task, tools))
+    images = {}
+    for message in messages:
+        if message["content"] and message["role"] != "system":
+            text = mask(message["content"])  # a secret may have been named only after this text was stored
+            message["content"] = redact(text, role.pii.kinds) if role.pii.input == "redact" else text
+        for digest in message.get("images", ()):
+            images[digest] = Image.of(owned.desk.journal.artifact(digest))
     left = role.budget.tokens - task.spent.total_tokens
-    max_tokens = left if left < (role.model.max_tokens or SMALL_REMAINDER) else role.model.max_tokens
-    return Prompt(messages, tools, role.output, missing_tools(task, role), max_tokens, role.model.temperature)
+    max_tokens = left if left < (model.max_tokens or SMALL_REMAINDER) else model.max_tokens
+    return Prompt(messages, tools, role.output, missing_tools(task, role), max_tokens, model.temperature, images)
 
 
-def _replied(kit: Kit, task: TaskState, reply: Reply, seconds: float, ruling: ev.Ruling) -> ev.ModelReplied:
-    text, raws = reply.text, reply.calls
-    recovered = recover_calls(text) if kit.role.tools and not raws else ()
-    # Under an output schema, JSON that names none of the tools is the answer.
-    if any(not kit.role.output or raw.tool in kit.role.tool_named for raw in recovered):
-        text, raws = "", recovered
-    calls = kit.toolbox.calls_of(raws, len(task.turns) + 1, reply.truncated) if raws else ()
-    usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, seconds)
-    return ev.ModelReplied(text, calls, usage, ruling, reply.truncated)
+def _text_and_calls(role: PinnedRole, reply: Reply, seen: Sequence[TaskState]) -> tuple[str, Sequence[RawCall]]:
+    text, raws = mask(reply.text), [RawCall(raw.tool, mask(raw.arguments), raw.ref) for raw in reply.calls]
+    if role.tools and not raws:
+        recovered = recover_calls(text)
+        # Under an output schema, JSON that names none of the tools is the answer.
+        if any(not role.output or raw.tool in role.tool_named for raw in recovered):
+            return "", recovered
+        if "[" in text and not (role.output and text.lstrip().startswith(("{", '"'))):
+            results = [call.text for task in seen for call in task.calls()]
+            inputs = [as_text(task.request.input) for task in seen if task.request.untrusted]
+            text, marked = take_markers(text, results + inputs)
+            raws += marked
+    return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws
 
 
-async def _recover(owned: Owned, kit: Kit, history: Sequence[TaskState], prompt: Prompt, error: ModelError) -> None:
+async def _recover(owned: Owned, kit: Kit, model: Model, history: Sequence[TaskState], error: ModelError) -> None:
     task = owned.task
     if isinstance(error, ModelBusy):
         pause = random.uniform(*BUSY_PAUSE) if error.retry_after is None else error.retry_after
         await owned.commit([ev.TaskParked("rate_limited", str(error), time.time() + max(pause, 0.1))])
     elif isinstance(error, ContextOverflow):
-        size = size_of(prompt.messages)
-        shrunk = ev.ContextShrunk(size // 2)
+        sent, own = (_prompt(owned, kit, model, task, earlier).messages for earlier in (history, ()))
+        shrunk = ev.ContextShrunk(size_of(sent) // 2)
         # The task's own text is cut once. Earlier turns go on being dropped, or a long session would stay stuck.
-        may_shrink = not task.just_shrunk or len(prompt.messages) > len(_prompt(kit, task, ()).messages)
-        if may_shrink and size_of(_prompt(kit, apply(task, shrunk), history).messages) < size:
+        may_shrink = not task.just_shrunk or len(sent) > len(own)
+        if may_shrink and size_of(_prompt(owned, kit, model, apply(task, shrunk), history).messages) < size_of(sent):
             return owned.note(shrunk)
         detail = f"{error} Shorten the input, lower max_result_chars or set the model's context_window."
         await owned.commit(end(task, kit.role, "failed", "context_overflow", detail))
     else:
         await owned.commit(end(task, kit.role, "failed", "model_error", str(error)))
-
-
-class _Stream:
-    """Journals text as it comes, in few events. Whatever a client has seen is then on disk."""
-
-    def __init__(self, owned: Owned, has_tools: bool) -> None:
-        self._owned, self._has_tools = owned, has_tools
-        self._text = self._sent = ""
-        self._timer: asyncio.TimerHandle | None = None
-
-    def on_text(self, text: str) -> None:
-        self._text = text
-        self._timer = self._timer or asyncio.get_running_loop().call_later(STREAM_INTERVAL, self._flush)
-
-    def close(self, keep: bool) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if keep and self._showable():
-            self._owned.note(ev.ModelStreamed(0, self._text))
-
-    def _showable(self) -> bool:
-        kit = self._owned.desk.kit
-        held_back = kit.control.stop or (self._has_tools and may_become_calls(self._text))
-        return bool(self._text) and not held_back and may_show_early(kit.role)
-
-    def _flush(self) -> None:
-        self._timer = None
-        if self._showable():
-            offset = len(self._sent) if self._text.startswith(self._sent) else 0
-            event, desk, self._sent = ev.ModelStreamed(offset, self._text[offset:]), self._owned.desk, self._text
-            write = Write(self._owned.task.id, [event], desk.incarnation, desk.kit.control.version)
-            desk.writer.write(write).add_done_callback(self._written)
-
-    def _written(self, write: asyncio.Future[int]) -> None:
-        if write.exception():
-            self._sent = ""  # the next event starts the text afresh

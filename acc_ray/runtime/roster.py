@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from acc_ray.core.control import Control
-from acc_ray.core.roles import EMBEDDED_MODEL, Model
+from acc_ray.core.models import EMBEDDED_MODEL, Model
 from acc_ray.core.values import digest_of
 
 OBSERVER = "observer"
@@ -27,6 +27,5 @@ def members_of(control: Control) -> dict[str, Member]:
     members = [Member(OBSERVER, "observer")]
     for role in map(control.role, control.roles):
         members += [Member(agent_id, "agent") for agent_id in role.agent_ids]
-        if role.replicas and role.model.backend == "embedded":
-            members.append(model_member(role.model))
+        members += [model_member(model) for model in role.models if model.backend == "embedded"]
     return {member.name: member for member in members}

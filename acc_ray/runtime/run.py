@@ -9,6 +9,7 @@ from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.errors import Fenced, JournalError, Refused
 from acc_ray.core.task import TaskState
+from acc_ray.governance.secrets import mask
 from acc_ray.runtime.clearance import doubt, rule_on, text_action, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.model_step import call_model
@@ -38,7 +39,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             await asyncio.sleep(1)
         except Exception as error:
             log.exception("Task %s failed inside the runtime", owned.task.id)
-            detail = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+            detail = mask(f"{type(error).__name__}: {error}").encode(errors="replace").decode()
             await owned.commit(steps.end(owned.task, owned.desk.kit.role, "failed", "internal_error", detail))
 
 
@@ -57,11 +58,11 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
             await call_model(owned, history)
         case steps.RunCalls(calls=calls):
             await run_calls(owned, kit, calls)
-        case steps.Deliver(text=text):
-            await _deliver(owned, kit, text)
+        case steps.Deliver(text=text, warning=warning):
+            await _deliver(owned, kit, text, warning)
 
 
-async def _deliver(owned: Owned, kit: Kit, text: str) -> None:
+async def _deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
     task = owned.task
     try:
         value = kit.toolbox.parse_output(text)
@@ -70,7 +71,7 @@ async def _deliver(owned: Owned, kit: Kit, text: str) -> None:
         return await owned.commit([ev.OutputRejected("invalid_output", feedback)])
     action = text_action(kit, "output", steps.output_subject(task), value)
     ruling = await rule_on(kit, task, action)
-    done = [ev.TaskEnded("completed", "done", output=value, ruling=ruling, usage=task.usage)]
+    done = [ev.TaskEnded("completed", "done", warning, value, ruling=ruling, usage=task.usage)]
     return await owned.commit(
         done if ruling.verdict == "allow" else withhold(kit, task, action, ruling), ruling.control
     )

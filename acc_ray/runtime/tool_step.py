@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from acc_ray.core import events as ev
 from acc_ray.core.decisions import Action
+from acc_ray.core.errors import OutcomeUnknown, ToolError
 from acc_ray.core.roles import ToolSpec
 from acc_ray.core.steps import not_run
 from acc_ray.core.task import CallState
 from acc_ray.core.values import digest_of
 from acc_ray.governance.gate import PLAN, reasons
+from acc_ray.journal.commit import Write
 from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
+from acc_ray.tools import checkpoints
 from acc_ray.tools.oversized import finished
 from acc_ray.tools.tool import Context
 
@@ -36,7 +40,7 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
         action = Action("tool", call.id, call.tool, call.args, spec.digest)
         ruling = await rule_on(kit, owned.task, action)
         if ruling.verdict == "allow":
-            taint = f"tool:{spec.name}" if spec.untrusted_output else None
+            taint = _source(spec, call) if spec.untrusted_output else None
             events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint))
             cleared.append((call, spec, arguments))
         elif ruling.verdict == "ask":
@@ -54,6 +58,12 @@ async def run_calls(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
             raise outcome
 
 
+def _source(spec: ToolSpec, call: ev.Call) -> str:
+    """For the person who is later asked to approve what this text may have led to."""
+    where = spec.place(call.args).host if spec.destination else spec.is_builtin and call.args.get("path")
+    return f"tool:{spec.name} ({where:.100})" if where else f"tool:{spec.name}"
+
+
 def _denied(state: CallState, ruling: ev.Ruling) -> ev.ToolFinished:
     if ruling.rule_ids == (PLAN,):
         return not_run(state, "planned", f"{reasons(ruling)}. Describe this call as a step of your plan.", ruling)
@@ -64,7 +74,10 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
     task, is_read, began = owned.task, spec.effect == "read", time.monotonic()
 
     def context() -> Context:
-        return Context(digest_of([kit.control.uuid, task.id, call.id])[:32], task.id, task.request.principal)
+        key, workspace = digest_of([kit.control.uuid, task.id, call.id])[:32], kit.toolbox.workspace
+        return Context(
+            key, task.id, task.request.principal, workspace.root if workspace else None, kit.role.secrets or ()
+        )
 
     # The budget cuts a read short, but not an effect: that would trade a known outcome for doubt.
     allowed = spec.timeout or kit.role.budget.seconds
@@ -74,7 +87,13 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
     text = None
     with owned.limited(allowed, effect=not is_read) as limit:
         try:
-            outcome, text = "ok", await kit.toolbox.run(call.tool, arguments, context, owned.desk.threads)
+            async with _checkpointed(owned, kit, call, spec.edits) if spec.edits else nullcontext():
+                outcome, text = "ok", await kit.toolbox.tools[call.tool].run(arguments, context, owned.desk.threads)
+        except ToolError as error:
+            text = f"Error: {error}"
+        except OutcomeUnknown as error:
+            log.warning("Tool %s in task %s: %s", call.tool, task.id, error)
+            text = f"Error: {error}" if is_read else None
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
             if limit.expired or owned.desk.halted:
                 raise asyncio.CancelledError from None
@@ -90,3 +109,17 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
         owned.note(event)
     else:
         await owned.commit([event], artifacts=artifacts)
+
+
+@asynccontextmanager
+async def _checkpointed(owned: Owned, kit: Kit, call: ev.Call, parameter: str) -> AsyncIterator[None]:
+    """The edit runs only once the file that it replaces is on disk in the journal."""
+    desk, workspace = owned.desk, kit.toolbox.workspace
+    assert workspace
+    question = owned.task.questions.get(call.id)
+    approval = (question.answered.id, question.answered.by) if question and question.answered else ()
+    async with workspace.editing():
+        file, artifacts = await asyncio.to_thread(checkpoints.save, desk.journal, workspace, str(call.args[parameter]))
+        saved = ev.CheckpointSaved(call.id, call.tool, file, *approval)
+        await desk.writer.write(Write(owned.task.id, [saved], desk.incarnation, artifacts=artifacts))
+        yield

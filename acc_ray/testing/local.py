@@ -14,23 +14,26 @@ from shutil import rmtree
 from typing import Any
 
 from acc_ray.client.collective import Collective
-from acc_ray.client.launch import launch, make_plan
+from acc_ray.client.launch import launch
+from acc_ray.client.plan import make_plan
 from acc_ray.config.project import StrPath
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
+from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend
-from acc_ray.core.roles import Code, Model, Role
+from acc_ray.core.roles import Code, Role
 from acc_ray.journal.home import Home
-from acc_ray.models.backends import OpenBackend, open_backend
+from acc_ray.models.backends import OpenBackend, embedded_here, open_backend
 from acc_ray.runtime.agent import Agent
 from acc_ray.runtime.arbiter import Arbiter
+from acc_ray.runtime.desk import Outfit
 from acc_ray.runtime.holder import Holder
 from acc_ray.runtime.observer import Observer
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member
 from acc_ray.tools.code import fingerprint
 
-_SCRIPTED = Model("openai_compat", model="scripted", base_url="http://scripted.invalid")
+_SCRIPTED = Model("openai_compat", model="scripted", base_url="http://scripted.invalid", max_retries=0)
 
 
 class LocalCollective(Collective):
@@ -43,26 +46,22 @@ class LocalCollective(Collective):
 
 def start(
     roles: Sequence[Role],
-    model: Backend | Model,
+    model: Backend | Model | list[Model],
     *,
     name: str = "test",
     home: StrPath | None = None,
     headless: bool = False,
 ) -> LocalCollective:
-    """Tools are called as they are, not copied, so a test sees what they change. No file or variable is read."""
+    """Tools are called as they are, not copied, so a test sees what they change. No project file is read."""
     place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
-    opener: OpenBackend = partial(open_backend, _embedded) if isinstance(model, Model) else lambda _: model
-    plan = make_plan(name, place, roles, model if isinstance(model, Model) else _SCRIPTED, code, headless)
-    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, code, opener))
+    declared = model if isinstance(model, Model | list) else _SCRIPTED
+    opener: OpenBackend = partial(open_backend, embedded_here) if isinstance(model, Model | list) else lambda _: model
+    plan = make_plan(name, place, roles, declared, code, headless, project=None)
+    outfit = Outfit(code.load, opener, owns_environment=False)
+    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, outfit))
     if home is None:
         weakref.finalize(channel, rmtree, place.path, ignore_errors=True)
     return LocalCollective(channel, created)
-
-
-def _embedded(model: Model) -> Backend:
-    from acc_ray.models.embedded.generate import Embedded
-
-    return Embedded(model)
 
 
 class _LiveCode:
@@ -84,9 +83,9 @@ class _LiveCode:
 class _LocalCrew:
     """Both the client's way to the actors and the arbiter's host for them."""
 
-    def __init__(self, home: Home, code: _LiveCode, opener: OpenBackend) -> None:
+    def __init__(self, home: Home, outfit: Outfit) -> None:
         self.holder = Holder(secrets.token_hex(8), "in-process", "", "", socket.gethostname(), os.getpid())
-        self._site, self._code, self._opener = Site(home, self.holder.id), code, opener
+        self._site, self._outfit = Site(home, self.holder.id), outfit
         self._actors: dict[str, Any] = {}
 
     async def call(self, name: str, method: str, *arguments: object) -> Any:
@@ -129,5 +128,5 @@ class _LocalCrew:
             case "observer":
                 return Observer(self._site, on_fenced)
             case "agent":
-                return Agent(self._site, member.name, self._code.load, self._opener, on_fenced)
+                return Agent(self._site, member.name, self._outfit, on_fenced)
         return Presence(self._site, member.name, on_fenced)  # each agent loads the embedded model for itself

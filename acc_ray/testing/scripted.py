@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from acc_ray.core.errors import ModelError
 from acc_ray.core.prompts import OnText, Prompt, RawCall, Reply, size_of
 from acc_ray.core.values import as_text
@@ -52,9 +54,7 @@ class ScriptedModel:
             if on_text:
                 on_text(reply.text[: word.end()])
         read, written = size_of(prompt.messages) // 4 + 1, len(reply.text) // 4 + 1
-        return Reply(
-            reply.text, reply.calls, reply.input_tokens or read, reply.output_tokens or written, reply.truncated
-        )
+        return replace(reply, input_tokens=reply.input_tokens or read, output_tokens=reply.output_tokens or written)
 
     async def close(self) -> None:
         pass

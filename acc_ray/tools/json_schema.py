@@ -1,6 +1,7 @@
-"""Outputs that are declared by JSON Schema. Apart, because the library takes 0.2 s to import."""
+"""Outputs and arguments that are declared by JSON Schema. Apart, because the library takes 0.2 s to import."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
@@ -9,7 +10,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from acc_ray.core.errors import BadInput, suggest
-from acc_ray.core.values import Json, JsonObject
+from acc_ray.core.rules import variants
+from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 
 _KEYWORDS = {*Draft202012Validator.VALIDATORS, "title", "description", "default", "examples", "definitions"}
 _KEYWORDS |= {"then", "else", "minContains", "maxContains", "dependencies", "additionalItems", "deprecated"}
@@ -48,3 +50,19 @@ def checker(schema: JsonObject) -> Callable[[Json], None]:
             raise ValueError(f"at {error.json_path}, {error.message:.500}")
 
     return check
+
+
+def coerced(value: Json, schema: Json, root: Json = None) -> Json:
+    """A number or a truth value that came as text, or the reverse, in the type that the schema asks for."""
+    root = schema if root is None else root
+    options = variants(schema, root)
+    declared = (each.get("type") for each in options)
+    kinds = {kind for each in declared for kind in (each if isinstance(each, list) else [each])}
+    if isinstance(value, dict) and len(options) == 1:
+        return {key: coerced(inner, options[0].get("properties", {}).get(key), root) for key, inner in value.items()}
+    if isinstance(value, list) and len(options) == 1:
+        return [coerced(inner, options[0].get("items"), root) for inner in value]
+    if isinstance(value, str) and not kinds & {"string", None}:
+        with suppress(ValueError):
+            return parse_json(value)
+    return as_text(value) if type(value) in (int, float) and kinds - {"null"} == {"string"} else value

@@ -2,10 +2,10 @@
 
 from acc_ray.core import events as ev
 from acc_ray.core.roles import READ_RESULT
+from acc_ray.governance.secrets import mask
 from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.journal import Journal
-from acc_ray.tools.tool import Context, Tool
-from acc_ray.tools.toolbox import AnyTool
+from acc_ray.tools.tool import AnyTool, Context, Tool
 
 MAX_RESULT_BYTES = 64 * 2**20
 REF_CHARS = 12
@@ -15,6 +15,7 @@ def finished(
     call: ev.Call, outcome: ev.Outcome, text: str, seconds: float, max_chars: int
 ) -> tuple[ev.ToolFinished, list[bytes]]:
     """The event for a call that ran, and the artifact that it refers to, if any."""
+    text = mask(text)
     content = text.encode(errors="replace")
     if len(text) <= max_chars or call.tool == READ_RESULT:
         return ev.ToolFinished(call.id, outcome, content.decode(), None, seconds), []

@@ -1,30 +1,125 @@
 """From a role with Python objects in it to one that is plain data."""
 
 import inspect
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from acc_ray.core.errors import BadInput
-from acc_ray.core.roles import Model, PinnedRole, Role, ToolSpec
-from acc_ray.core.values import JsonObject, checked_input
+from acc_ray.core.errors import BadInput, ToolError, suggest
+from acc_ray.core.hosts import check_destination
+from acc_ray.core.mcp import McpServer
+from acc_ray.core.models import Model, chain_of
+from acc_ray.core.roles import Code, PinnedRole, Role, ToolSpec
+from acc_ray.core.rules import Rule
+from acc_ray.core.values import JsonObject, as_text, checked_input, digest_of
+from acc_ray.governance import secrets
+from acc_ray.tools.builtin.catalog import BUILTINS, COMMANDS, FETCH, FILE_TOOLS, builtin_tools
 from acc_ray.tools.code import CodeStore, resolve
-from acc_ray.tools.tool import Tool, schema_of
+from acc_ray.tools.tool import AnyTool, Tool, schema_of
+
+DEFAULT_WORKSPACE = "workspace"
 
 
-def pin(role: Role, default_model: Model, store: CodeStore) -> PinnedRole:
-    try:
-        tools = [_pin_tool(_imported(tool), store) for tool in role.tools]
-        pinned: JsonObject = {"tools": tools, "model": _pin_model(role.model or default_model)}
-        return PinnedRole(**dict(role) | pinned | _pin_output(_imported(role.output), store))
-    except BadInput as error:
-        raise BadInput(f"Role {role.name!r}: {error}") from None
+@dataclass
+class Pinner:
+    store: CodeStore
+    default_model: Any  # a model, or a chain of them
+    folder: Path  # relative paths start here
+    offered: Callable[[McpServer], list[ToolSpec]]
+    _tools_of: dict[str, list[ToolSpec]] = field(default_factory=dict)  # roles share servers
+
+    def pin(self, role: Role) -> PinnedRole:
+        try:
+            given = [tool if tool in BUILTINS else _tool(tool) for tool in role.tools]
+            role = self._placed(role, given)
+            builtins = _builtin_specs(role, [name for name in given if isinstance(name, str)])
+            tools = [builtins[t] if isinstance(t, str) else t.spec.but(code=self.store.save(t)) for t in given]
+            servers = [placed_server(server, self.folder) for server in role.mcps]
+            for server in servers:
+                if server.digest not in self._tools_of:
+                    self._tools_of[server.digest] = self.offered(server)
+                tools += self._tools_of[server.digest]
+            fields: JsonObject = {"tools": tools, "mcps": servers, "rules": [*role.rules, *_pii_rules(role)]}
+            pinned = PinnedRole(**dict(role) | fields | self._models(role) | self._output(_imported(role.output)))
+            self._check_holds_no_secret(pinned)
+            return pinned
+        except (BadInput, ToolError) as error:
+            raise type(error)(f"Role {role.name!r}: {error}") from None
+
+    def _placed(self, role: Role, tools: Sequence[Any]) -> Role:
+        """With every path absolute, since agents run in another folder."""
+        needs_one = any(tool in FILE_TOOLS if isinstance(tool, str) else tool.spec.edits for tool in tools)
+        workspace = role.workspace or (DEFAULT_WORKSPACE if needs_one else None)
+        read = [(self.folder / Path(path).expanduser()).resolve() for path in role.sandbox.read]
+        if absent := [path for path in read if not path.exists()]:
+            raise BadInput(f"sandbox.read names {absent[0]}, which does not exist.")
+        root = workspace and (self.folder / Path(workspace).expanduser()).resolve()
+        return role.but(workspace=root, sandbox=role.sandbox.but(read=read))
+
+    def _models(self, role: Role) -> JsonObject:
+        if len(role.agent_models) > max(role.replicas, 1):
+            raise BadInput(f"agent_models names {len(role.agent_models)} models, and replicas is {role.replicas}.")
+        first, *rest = map(_pin_model, chain_of(role.model or self.default_model))
+        each = [[*map(_pin_model, chain_of(choice))] for choice in role.agent_models]
+        return {"model": first, "fallbacks": rest, "agent_models": each}
+
+    def _output(self, output: Any) -> JsonObject:
+        if output is None:
+            return {}
+        if inspect.isclass(output) and issubclass(output, BaseModel):
+            return {"output": schema_of(output), "output_code": self.store.save(output)}
+        if not isinstance(output, dict) or not output:
+            raise BadInput(f"output takes a pydantic model or a JSON Schema, not {output!r:.60}.")
+        from acc_ray.tools.json_schema import check_schema
+
+        check_schema(schema := checked_input(output))
+        return {"output": schema}
+
+    def _check_holds_no_secret(self, role: PinnedRole) -> None:
+        secrets.learn(role.secret_names)
+        for content in (as_text(role.model_dump(mode="json")).encode(), *self.store.artifacts):
+            if label := secrets.found_in(content):
+                raise BadInput(
+                    f"its definition or a tool's global holds the value of {label}, which would be journaled. "
+                    "Name it under secrets, and read it in the tool with ctx.secret."
+                )
 
 
 def output_class(role: Role) -> type[BaseModel] | None:
     output = _imported(role.output)
     return output if inspect.isclass(output) and issubclass(output, BaseModel) else None
+
+
+def placed_server(server: McpServer | str, folder: Path) -> McpServer:
+    """With its program and its folder found now, since agents may have another PATH."""
+    if isinstance(server, str):
+        raise BadInput(f"MCP server {server!r} is known by name only to a project. Pass an acc.McpServer.")
+    if not server.command:
+        return server
+    cwd, (program, *words) = (folder / (server.cwd or "")).resolve(), server.command
+    beside_python = shutil.which(program, path=Path(sys.executable).parent)
+    found = shutil.which(cwd / Path(program).expanduser()) if "/" in program else shutil.which(program) or beside_python
+    if not found:
+        raise BadInput(f"MCP server {server.name!r}: there is no program {program!r}. Install it, or give its path.")
+    return server.but(command=[str(Path(found).absolute()), *words], cwd=str(cwd))
+
+
+def discover(server: McpServer) -> list[ToolSpec]:
+    _check_installed("mcp")
+    from acc_ray.tools.mcp import remote
+
+    return remote.discover(server)
+
+
+def _check_installed(extra: str) -> None:
+    if not find_spec(extra):
+        raise BadInput(f"the package {extra} is not installed. In acc-ray's folder, run: pip install '.[{extra}]'")
 
 
 def _imported(thing: Any) -> Any:
@@ -36,26 +131,34 @@ def _imported(thing: Any) -> Any:
         raise BadInput(f"{thing!r} cannot be imported ({type(error).__name__}: {error}).") from None
 
 
-def _pin_tool(tool: Any, store: CodeStore) -> ToolSpec:
-    if not isinstance(tool, Tool):
+def _tool(given: Any) -> AnyTool:
+    if isinstance(given, str) and ":" not in given:
+        raise BadInput(f"{given!r} is neither a built-in tool nor a package.module:name. {suggest(given, BUILTINS)}")
+    if not isinstance(tool := _imported(given), Tool):
         raise BadInput(f'{getattr(tool, "__name__", tool)!r} is not a tool. Put @acc.tool(effect="...") above it.')
-    return tool.spec.but(code=store.save(tool))
+    return tool
 
 
-def _pin_model(model: Model) -> Model:
+def _builtin_specs(role: Role, names: Sequence[str]) -> dict[str, ToolSpec]:
+    """An approval holds for a tool with these bounds, and no others."""
+    for entry in role.destinations if FETCH in names else ():
+        check_destination(entry)
+    bounds: JsonObject = dict.fromkeys(FILE_TOOLS, role.workspace) | {FETCH: [*role.destinations]}
+    bounds |= dict.fromkeys(COMMANDS, (role.workspace, role.sandbox.model_dump(mode="json")))
+    return {name: t.spec.but(code=Code(digest_of(bounds[name]))) for name, t in builtin_tools(role, names).items()}
+
+
+def _pii_rules(role: Role) -> list[Rule]:
+    handlings = {"input": role.pii.input, "output": role.pii.output}
+    ruled: dict[Any, Any] = {on: then for on, then in handlings.items() if then in ("ask", "deny")}
+    return [Rule(f"pii-{on}", on=on, when={"pii": {"ne": ""}}, then=then) for on, then in ruled.items()]
+
+
+def _pin_model(model: Model | str) -> Model:
+    if isinstance(model, str):
+        raise BadInput(f"model {model!r} is known by its id only to a project. Pass an acc.Model.")
+    if model.backend == "anthropic":
+        _check_installed("anthropic")
     if model.backend == "embedded" and model.model and (folder := Path(model.model).expanduser()).is_dir():
         return model.but(model=str(folder.resolve()))
     return model
-
-
-def _pin_output(output: Any, store: CodeStore) -> JsonObject:
-    if output is None:
-        return {}
-    if inspect.isclass(output) and issubclass(output, BaseModel):
-        return {"output": schema_of(output), "output_code": store.save(output)}
-    if not isinstance(output, dict) or not output:
-        raise BadInput(f"output takes a pydantic model or a JSON Schema, not {output!r:.60}.")
-    from acc_ray.tools.json_schema import check_schema
-
-    check_schema(schema := checked_input(output))
-    return {"output": schema}

@@ -1,17 +1,20 @@
 """`@tool`: a typed function whose effect is declared."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from acc_ray.core.errors import BadInput
-from acc_ray.core.roles import Effect, Risk, ToolSpec
+from acc_ray.core.errors import BadInput, ToolError
+from acc_ray.core.roles import ToolSpec
+from acc_ray.core.spec import Effect, Risk
 from acc_ray.core.values import JsonObject, as_text
+from acc_ray.governance import secrets
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -25,6 +28,16 @@ class Context:
     idempotency_key: str  # the same on every attempt of one call
     task_id: str
     principal: str
+    workspace: Path | None = None
+    secret_names: Sequence[str] = ()
+
+    def secret(self, name: str) -> str:
+        """The value of a secret that the role names."""
+        if name not in self.secret_names:
+            raise ToolError(f"The role does not name the secret {name}. Add it to the role's secrets.")
+        if (value := secrets.read(name)) is None:
+            raise ToolError(secrets.missing(name))
+        return value
 
 
 class Tool(Generic[_P, _R]):
@@ -46,6 +59,8 @@ class Tool(Generic[_P, _R]):
             self.spec = ToolSpec(name, description=description, parameters=schema_of(self.arguments), **declared)
             if '"writeOnly":true' in as_text(self.spec.parameters):
                 raise TypeError("arguments are journaled, so none can be of a secret type. Read secrets in the tool.")
+            if (edits := self.spec.edits) and (self.spec.effect != "edit" or self.hints.get(edits) is None):
+                raise TypeError('edits goes with effect="edit", and names the typed parameter that holds the path.')
         except (NameError, TypeError, BadInput, PydanticUserError) as error:
             raise BadInput(f"{name or function!r} cannot be a tool: {str(error).splitlines()[0]}") from None
 
@@ -81,6 +96,9 @@ class Tool(Generic[_P, _R]):
         return create_model("Arguments", __config__=_ARGUMENTS, **fields)
 
 
+AnyTool = Tool[..., Any]
+
+
 def tool(
     function: object = None,
     /,
@@ -91,6 +109,7 @@ def tool(
     polling: bool = False,
     untrusted_output: bool = False,
     destination: str | None = None,
+    edits: str | None = None,
     timeout: float | None = None,
     name: str | None = None,
     description: str | None = None,
@@ -108,6 +127,7 @@ def tool(
             polling=polling,
             untrusted_output=untrusted_output,
             destination=destination,
+            edits=edits,
             timeout=timeout,
             name=name,
             description=description,

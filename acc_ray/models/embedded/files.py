@@ -9,7 +9,7 @@ from pathlib import Path
 import platformdirs
 
 from acc_ray.core.errors import BadInput, ModelError
-from acc_ray.core.roles import EMBEDDED_MODEL
+from acc_ray.core.models import EMBEDDED_MODEL
 from acc_ray.core.values import digest_of
 
 SOURCE_FILES = ("config.json", "tokenizer.json", "model.safetensors")
@@ -29,15 +29,30 @@ def prepare(name: str | None = None, into: Path | None = None) -> Path:
     return ready
 
 
+def is_ready(name: str | None) -> bool:
+    """Whether it can be used with no download."""
+    name = name or EMBEDDED_MODEL
+    return _is_folder(name) or _target(name, name).is_dir()
+
+
+def _is_folder(name: str) -> bool:
+    return Path(name).is_dir() or name.startswith(("/", ".", "~"))
+
+
+def _target(name: str, identity: object) -> Path:
+    cache = Path(os.environ.get("ACC_CACHE") or platformdirs.user_cache_dir("acc-ray"), "models")
+    return cache / f"{Path(name).name}-{digest_of([identity, CONVERSION])[:12]}"
+
+
 def _converted(name: str, local: Path) -> Path:
-    is_folder = local.is_dir() or name.startswith(("/", ".", "~"))
+    is_folder = _is_folder(name)
     if is_folder and (missing := [file for file in SOURCE_FILES if not (local / file).is_file()]):
         raise BadInput(
             f"The model folder {local} lacks {', '.join(missing)}. Make one with `acc models pull --to DIR`."
         )
     identity = [str(local.resolve()), (local / SOURCE_FILES[-1]).stat().st_mtime] if is_folder else name
-    cache = Path(os.environ.get("ACC_CACHE") or platformdirs.user_cache_dir("acc-ray"), "models")
-    target = cache / f"{local.name}-{digest_of([identity, CONVERSION])[:12]}"
+    target = _target(name, identity)
+    cache = target.parent
     if target.is_dir():
         return target
     try:

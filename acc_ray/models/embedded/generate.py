@@ -12,8 +12,8 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, apply_token_bitmask_inplace, fill_next_token_bitmask
 
 from acc_ray.core.errors import ContextOverflow, ModelError
+from acc_ray.core.models import Model
 from acc_ray.core.prompts import Message, OnText, Prompt, Reply, size_of
-from acc_ray.core.roles import Model
 from acc_ray.core.values import Json, JsonObject
 from acc_ray.models.embedded.files import prepare
 from acc_ray.models.embedded.network import Network, Scores
@@ -45,6 +45,8 @@ class Embedded:
         self._thread = ThreadPoolExecutor(1, "model")
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        if prompt.images:
+            raise ModelError("The embedded model cannot see images. Give the role a model that can.")
         loop, abandoned = asyncio.get_running_loop(), threading.Event()
 
         def tell(text: str) -> None:

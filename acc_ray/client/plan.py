@@ -1,0 +1,110 @@
+"""From declared roles to what the arbiter is asked to sign. All that can be checked before any actor starts."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from acc_ray.config.project import DEFAULT_ROLE, Project
+from acc_ray.core import events as ev
+from acc_ray.core.errors import BadInput, ToolError
+from acc_ray.core.mcp import McpServer
+from acc_ray.core.models import Model, chain_of
+from acc_ray.core.roles import PinnedRole, Role, ToolSpec
+from acc_ray.journal.home import Home
+from acc_ray.journal.journal import Journal
+from acc_ray.runtime.arbiter import Deployment
+from acc_ray.tools.code import CodeStore, import_roots
+from acc_ray.tools.pinning import Pinner, discover, output_class
+from acc_ray.tools.reach import check_reach
+
+log = logging.getLogger("acc_ray")
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    home: Home
+    deployment: Deployment
+    output_classes: dict[str, type[BaseModel]]
+
+
+def make_plan(
+    name: str, home: Home, roles: Sequence[Role], model: Any, store: CodeStore, headless: bool, project: Project | None
+) -> Plan:
+    from acc_ray.governance.gate import check_patterns
+    from acc_ray.governance.wasm import Policy
+    from acc_ray.models.embedded.files import prepare
+
+    pinned = pin_all(home, roles, model, store, project)
+    home.create()
+    policy = Policy.load(home.path / "cache")
+    for each in pinned:
+        check_patterns(policy, each)
+        for embedded in (model for model in each.models if model.backend == "embedded"):
+            prepare(embedded.model)  # here, where a person sees the download's progress
+        if each.workspace:
+            _create_workspace(Path(each.workspace))
+    definitions = [each.model_dump(mode="json") for each in pinned]
+    deployment = Deployment(definitions, import_roots(), store.artifacts, ev.Configured(policy.digest, headless))
+    return Plan(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
+
+
+def pin_all(
+    home: Home, roles: Sequence[Role], model: Any, store: CodeStore, project: Project | None
+) -> list[PinnedRole]:
+    if not (chain := chain_of(model)) or not all(isinstance(entry, Model) for entry in chain):
+        raise BadInput(f'model takes acc.Model("openai_compat", model=..., base_url=...), not {model!r:.60}.')
+    for role in listed(roles):
+        if not isinstance(role, Role):
+            raise BadInput(f"roles takes a list of acc.Role, and {role!r:.60} is not one.")
+        if sum(role.name == getattr(other, "name", None) for other in roles) > 1:
+            raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
+    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home))
+    pinned = [pinner.pin(role) for role in roles]
+    check_reach(
+        [*(signed_roles(home) | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())]
+    )
+    return pinned
+
+
+def listed(roles: Sequence[Role | str]) -> Sequence[Role | str]:
+    if not isinstance(roles, list | tuple):
+        raise BadInput(f"roles takes a list, not a {type(roles).__name__}.")
+    return roles
+
+
+def default_roles(project: Project, home: Home) -> list[str]:
+    return project.role_names() or ([] if signed_roles(home) else [DEFAULT_ROLE])
+
+
+def signed_roles(home: Home) -> dict[str, PinnedRole]:
+    if not home.marker.exists():
+        return {}
+    with closing(Journal.open(home)) as journal:
+        control = journal.control()
+    return {name: control.role(name) for name in control.roles}
+
+
+def _offered(home: Home, server: McpServer) -> list[ToolSpec]:
+    """One server that is down must not keep a whole collective from starting again."""
+    try:
+        return discover(server)
+    except ToolError as error:
+        for role in signed_roles(home).values():
+            if earlier := role.tools_of(server):
+                log.warning("%s Its tools stay as they were last pinned.", error)
+                return earlier
+        raise
+
+
+def _create_workspace(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"{path} cannot be a workspace: {error.strerror}. Name another folder.") from None

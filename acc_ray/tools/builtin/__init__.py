@@ -1,0 +1,1 @@
+"""The tools that ship with the runtime, under ACC's skill names."""

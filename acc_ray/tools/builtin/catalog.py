@@ -1,0 +1,50 @@
+"""Which built-in tools there are, and what each declares to the gate."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from acc_ray.core.roles import PinnedRole, Role
+from acc_ray.tools.tool import AnyTool, Tool
+from acc_ray.tools.workspace import Workspace
+
+READERS = ("ls_dir", "stat_path", "read_text_head", "read_text_tail", "grep_text", "find_files")
+EDITORS = ("fs_write", "fs_edit")
+FILE_TOOLS = ("fs_read", *EDITORS, *READERS)
+COMMANDS = ("shell_exec", "python_exec")
+FETCH = "http_fetch"
+BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH)
+
+
+def runs_commands(role: PinnedRole) -> bool:
+    return any(tool.is_builtin and tool.name in COMMANDS for tool in role.tools)
+
+
+def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, AnyTool]:
+    """Bound to the role's workspace, sandbox and destinations. Only what is named is imported."""
+    root = Path(role.workspace) if role.workspace else None
+    taints = root is not None and not role.trust_workspace
+    declared: list[tuple[object, str, dict[str, Any]]] = []
+    if wanted := [name for name in names if name in FILE_TOOLS]:
+        from acc_ray.tools.builtin.files import Files
+
+        assert root
+        files = Files(Workspace(root))
+        for name in wanted:
+            edit = {"effect": "edit", "edits": "path", "idempotent": name == "fs_write"}
+            read = {"effect": "read", "untrusted_output": taints and name != "stat_path"}
+            declared.append((files, name, edit if name in EDITORS else read))
+    if wanted := [name for name in names if name in COMMANDS]:
+        from acc_ray.tools.builtin.commands import Commands
+
+        commands = Commands(root, role.sandbox)
+        options = {"effect": "write", "risk": "medium", "untrusted_output": taints}
+        where = "It runs in the workspace." if root else "No file that it writes is kept."
+        for name in wanted:
+            declared.append((commands, name, options | {"description": f"{getattr(commands, name).__doc__} {where}"}))
+    if FETCH in names:
+        from acc_ray.tools.builtin.fetch import Fetch
+
+        options = {"effect": "read", "destination": "url", "untrusted_output": True}
+        declared.append((Fetch(role.destinations), FETCH, options))
+    return {name: Tool(getattr(owner, name), **options) for owner, name, options in declared}
