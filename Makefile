@@ -24,6 +24,9 @@ bench: .venv/installed peers
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/tools.py
+	$(BIN)/python benchmarks/failover.py
+	$(BIN)/python benchmarks/small_models.py
 	$(BIN)/python benchmarks/chaos.py
 
 peers: .peers/installed

@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import socket
+import statistics
 import subprocess
 import sys
 import time
@@ -10,12 +11,25 @@ from pathlib import Path
 from acc_ray.runtime.holder import listens
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def timed(work, runs=5):
+    """Milliseconds, as the median."""
+    times = []
+    for _ in range(runs):
+        began = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - began)
+    return round(statistics.median(times) * 1000, 1)
+
+
 @contextmanager
-def model_server(latency_ms=0):
-    """The scripted model on a free loopback port. Yields its base URL."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+def model_server(latency_ms=0, port=None):
+    """The scripted model on a loopback port. Yields its base URL."""
+    port = port or free_port()
     script = Path(__file__).with_name("model_server.py")
     server = subprocess.Popen([sys.executable, script, "--port", str(port), "--latency-ms", str(latency_ms)])
     try:

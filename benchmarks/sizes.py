@@ -2,14 +2,12 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from harness import model_server
+from harness import model_server, timed
 
 import acc_ray as acc
 
@@ -20,16 +18,6 @@ ACC = Path(sys.executable).with_name("acc")
 def lookup(key: str) -> str:
     """Return as many characters as the key says."""
     return "x" * int(key)
-
-
-def timed(work, runs=5):
-    """Milliseconds, as the median."""
-    times = []
-    for _ in range(runs):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return round(statistics.median(times) * 1000, 1)
 
 
 def through_python(team):

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sqlite3
 import subprocess
 import sys
@@ -80,11 +79,6 @@ def use(team, model, tool, /, **arguments):
 def on_disk(home):
     """Read by another process: closing a file of SQLite's would drop this one's locks on it."""
     return subprocess.run(["cat", *(path for path in home.rglob("*") if path.is_file())], capture_output=True).stdout
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """Chains of models, and the registry that names them."""
 
 import json
-import sys
 
 import pytest
-from helpers import ROOT, cli, ending, free_port, kinds, serving, write
+from harness import free_port, model_server
+from helpers import cli, ending, kinds, write
 
 import acc_ray as acc
 from acc_ray.config.project import Project
@@ -73,21 +73,18 @@ def test_each_agent_can_have_its_own_model(start, server, spare):
 
 def test_killing_the_primary_under_load_loses_no_task_and_traffic_returns(start, shop):
     ports = free_port(), free_port()
-    first, second = (
-        [sys.executable, ROOT / "benchmarks/model_server.py", "--port", port, "--latency-ms", 20] for port in ports
-    )
     chain = [acc.Model("openai_compat", model="m", base_url=f"http://127.0.0.1:{port}/v1") for port in ports]
     team, tasks = start(*shop.tools(), on=chain), []
 
     def load(count):
         tasks.extend(team.submit("clerk", f"Please look up k{len(tasks)}") for _ in range(count))
 
-    with serving(second, ports[1]):
-        with serving(first, ports[0]):
+    with model_server(20, ports[1]):
+        with model_server(20, ports[0]):
             load(100)
         load(100)
         assert {task.result(30).state for task in tasks} == {"completed"}
-        with serving(first, ports[0]):
+        with model_server(20, ports[0]):
             load(50)
             assert {task.result(30).state for task in tasks} == {"completed"}
     moved = [bool(hops(team, task.id)) for task in tasks]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import ROOT, cli, free_port, serving, until, use, waiting, write
+from harness import free_port
+from helpers import ROOT, cli, serving, until, use, waiting, write
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -72,6 +72,14 @@ def test_llama_cpp_is_asked_once_whether_it_drops_tools(start, server, shop, sup
     assert (output, len(server.paths)) == ("No tools that I know of." if supports else "ok", 1)
 
 
+def test_under_a_schema_a_model_that_is_stuck_cannot_repeat_itself_again(start, server, shop):
+    server.script.extend(
+        [completion('{"tool": "lookup", "arguments": {"key": "k"}}')] * 2 + [completion('{"answer": "ok"}')]
+    )
+    start(*shop.tools(), on=server.model(tool_calls="schema"), setpoints={"max_repeats": 1}).run("clerk", "go")
+    assert ['"lookup"' in json.dumps(request["response_format"]) for request in server.requests] == [True, True, False]
+
+
 def test_native_calls_can_be_insisted_on(start, server, shop):
     server.script.append((400, {}, b'"auto" tool choice requires --enable-auto-tool-choice'))
     assert "tool_calls" in ending(start(*shop.tools(), on=server.model(tool_calls="native"))).detail

@@ -27,6 +27,7 @@ class Prompt(Value, frozen=True):
     max_tokens: int | None = None
     temperature: float | None = None
     images: dict[str, Image] = {}  # noqa: RUF012
+    stuck_on: Sequence[str] = ()  # tools whose last call was turned down as a repeat
 
 
 class RawCall(Value, frozen=True):

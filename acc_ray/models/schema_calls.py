@@ -9,6 +9,9 @@ from acc_ray.core.prompts import Backend, Message, OnText, Prompt, RawCall, Repl
 from acc_ray.core.roles import ToolSpec
 from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 
+# Without it, a small model copies its last call again and again.
+_NUDGE = '\n\nIf that is enough, reply {"answer": ...}.'
+
 
 @dataclass
 class SchemaCalls:
@@ -21,7 +24,7 @@ class SchemaCalls:
                 return await self.backend.reply(prompt, on_text)
             except NoNativeCalls:
                 self.native = False
-        messages = _without_tool_roles(prompt.messages)
+        messages = _without_tool_roles(prompt.messages, _NUDGE if prompt.tools else "")
         if not prompt.tools:
             return await self.backend.reply(replace(prompt, messages=messages), on_text)
         system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
@@ -58,7 +61,8 @@ def _signature(tool: ToolSpec) -> str:
 
 def _schema(prompt: Prompt) -> JsonObject:
     """While a required tool has not run, only that can be called."""
-    tools = [tool for tool in prompt.tools if tool.name in prompt.require[:1]] or prompt.tools
+    tools = [tool for tool in prompt.tools if tool.name in prompt.require[:1]]
+    tools = tools or [tool for tool in prompt.tools if tool.name not in prompt.stuck_on]
     choices = [{"tool": {"const": tool.name}, "arguments": tool.parameters} for tool in tools]
     if not prompt.require:
         choices.append({"answer": prompt.schema or {"type": "string"}})
@@ -83,12 +87,12 @@ def _moved(schema: Json, root: str) -> Json:
     }
 
 
-def _without_tool_roles(messages: list[Message]) -> list[Message]:
+def _without_tool_roles(messages: list[Message], nudge: str) -> list[Message]:
     plain: list[Message] = []
     tool_of: dict[str, str] = {}
     for message in messages:
         if message["role"] == "tool":
-            text = f"Result of {tool_of[message['tool_call_id']]}: {message['content']}"
+            text = f"Result of {tool_of[message['tool_call_id']]}: {message['content']}{nudge}"
             plain.append({"role": "user", "content": text})
         elif calls := message.get("tool_calls"):
             tool_of = {call["id"]: call["function"]["name"] for call in calls}

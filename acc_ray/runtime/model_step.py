@@ -80,7 +80,9 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
             images[digest] = Image.of(owned.desk.journal.artifact(digest))
     left = role.budget.tokens - task.spent.total_tokens
     max_tokens = left if left < (model.max_tokens or SMALL_REMAINDER) else model.max_tokens
-    return Prompt(messages, tools, role.output, missing_tools(task, role), max_tokens, model.temperature, images)
+    stuck_on = [state.call.tool for turn in task.turns[-1:] for state in turn.calls if state.status == "repeated"]
+    require = missing_tools(task, role)
+    return Prompt(messages, tools, role.output, require, max_tokens, model.temperature, images, stuck_on)
 
 
 def _text_and_calls(role: PinnedRole, reply: Reply, seen: Sequence[TaskState]) -> tuple[str, Sequence[RawCall]]:

@@ -21,7 +21,7 @@ def normal(path: str) -> str:
     """The one spelling of a path, which is what rules and reviewers see. Raises ValueError."""
     pure = PurePosixPath(path)
     if pure.is_absolute() or ".." in pure.parts or "\0" in path or len(pure.parts) > MAX_DEPTH:
-        raise ValueError("give a path inside the workspace, such as notes/a.txt, with no leading / and no ..")
+        raise ValueError("give a relative path inside the workspace, with no leading slash and no `..` in it")
     return str(pure)
 
 

@@ -37,11 +37,11 @@ def llama(ollama):
 
 @pytest.mark.parametrize("on", [OLLAMA, LLAMA.but(max_retries=8), acc.Model()], ids=["ollama", "llama.cpp", "embedded"])
 def test_a_task_with_a_tool_completes(start, llama, workspace, on):
-    write(workspace / "code.txt", "The code is 4711.")
-    team = start("fs_read", on=on, purpose="Read the file, then answer.", require=["fs_read"])
-    result = team.submit("clerk", "What is the code in the file code.txt?").result(200)
-    assert (result.tool_calls[0].args, result.tool_calls[0].status) == ({"path": "code.txt"}, "ok")
-    assert "4711" in result.output
+    write(workspace / "pin.txt", "The PIN is 8302.")
+    team = start("fs_read", on=on, require=["fs_read"])
+    result = team.submit("clerk", "Read pin.txt. What is the PIN?").result(200)
+    assert (result.tool_calls[0].args, result.tool_calls[0].status) == ({"path": "pin.txt"}, "ok")
+    assert "8302" in result.output
 
 
 def test_ollama_cuts_no_prompt_and_pretends_to_see_no_image(start, ollama):
