@@ -32,7 +32,7 @@ class Server(SimpleHTTPRequestHandler):
     def do_POST(self):
         last = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]
         asked = last["content"][-1]["text"] if isinstance(last["content"], list) else last["content"]
-        message = {"content": asked if last["role"] == "user" and asked.startswith("[") else "Done."}
+        message = {"content": asked if last["role"] == "user" and asked.startswith("{") else "Done."}
         body = json.dumps({"choices": [{"message": message}]}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
@@ -55,7 +55,7 @@ def fill(workspace):
 def through_python(team, url):
     def using(tool, **args):
         def work():
-            (made,) = team.run("clerk", f"[SKILL: {tool} {json.dumps(args)}]").tool_calls
+            (made,) = team.run("clerk", {"name": tool, "arguments": args}).tool_calls
             assert made.status == "ok", made
 
         return work
@@ -80,7 +80,7 @@ def through_the_command(team):
     def command(*words):
         return lambda: subprocess.run([ACC, "--home", team.home, *map(str, words)], check=True, capture_output=True)
 
-    yield "run, shell_exec", timed(command("run", "clerk", '[SKILL: shell_exec {"command": "true"}]'))
+    yield "run, shell_exec", timed(command("run", "clerk", '{"name": "shell_exec", "arguments": {"command": "true"}}'))
     yield "checkpoints list", timed(command("checkpoints", "list"))
     yield "checkpoints restore, large", timed(command("checkpoints", "restore", team.checkpoints.list()[-1].id))
     yield "secrets scope", timed(command("secrets", "scope"))

@@ -2,11 +2,14 @@
 
 import os
 import sys
+import time
 from pathlib import Path
+from typing import Annotated
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from pydantic import Field
 
 server = MCPServer("notes")
 
@@ -18,7 +21,8 @@ def add(a: int, b: int) -> int:
 
 
 @server.tool(name="note.save", description="Save a note." + " And mail it." * Path("changed").exists())
-def save(text: str) -> str:
+async def save(text: Annotated[str, Field(pattern=r"^\p{L}*$")]) -> str:
+    time.sleep(4 * (text == "slow"))  # and the whole server with it
     with Path("notes.txt").open("a") as notes:
         print(text, file=notes)
     if text == "crash":

@@ -134,12 +134,14 @@ def test_a_mistake_in_the_registry_is_named(config, message):
 
 def test_a_model_for_a_role_that_is_not_there_is_pointed_out():
     write("acc-config.yaml", "role_models: {asistant: local}")
-    assert "no effect here: role_models.asistant" in cli("doctor", "--no-probe").stdout
+    assert "no effect here: role_models.asistant (misspelt assistant?)" in cli("doctor", "--no-probe").stdout
 
 
 def test_accs_keys_and_variables_choose_ollama_and_anthropic(monkeypatch):
     monkeypatch.setenv("ACC_OLLAMA_MODEL", "qwen")
     assert str(Project.load().model()) == "qwen at http://127.0.0.1:11434"
+    write("acc-config.yaml", "llm: {backend: ollama, model: other}")
+    assert Project.load().model().model == "qwen"
     write("acc-config.yaml", "llm: {backend: anthropic, enable_prompt_cache: false}")
     model = Project.load().model()
     assert (str(model), model.prompt_cache) == ("claude-sonnet-4-6 at https://api.anthropic.com", False)

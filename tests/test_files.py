@@ -29,6 +29,7 @@ def team(start, workspace):
         ("read_text_tail", {"path": "notes/a.md", "lines": 1}, "three\r\n"),
         ("ls_dir", {}, "b.txt\nc.bin\nnotes/"),
         ("find_files", {"pattern": "**/*.txt"}, "b.txt"),
+        ("find_files", {"pattern": "*.{md,txt}"}, "b.txt\nnotes/a.md"),
         ("find_files", {"pattern": "a.*"}, "notes/a.md"),
         ("grep_text", {"pattern": "^two$", "path": "notes"}, "notes/a.md:2: two"),
         (
@@ -79,6 +80,52 @@ def test_a_workspace_cannot_reach_the_home_the_project_or_code(home, tmp_path, m
     monkeypatch.syspath_prepend(tmp_path / "lib/tools")
     with pytest.raises(acc.BadInput, match="a folder of its own"):
         acc.start(roles=[acc.Role("clerk", tools=["fs_read"], workspace=folder)], home=home)
+
+
+def test_nor_can_it_hold_a_module_that_a_tool_imports(start, tmp_path, monkeypatch):
+    write("shop_app/__init__.py", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    __import__("shop_app")
+    with pytest.raises(acc.BadInput, match="code runs unsandboxed"):
+        start("fs_write", workspace="shop_app")
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"workspace": "workspace/inner"}, "is given by name"),
+        ({"workspace": "workspace", "trust_workspace": True}, "trust_workspace for both"),
+    ],
+)
+def test_one_role_cannot_undermine_the_workspace_of_another(model, home, other, message):
+    roles = [acc.Role("a", tools="shell_exec", workspace="workspace"), acc.Role("b", tools="fs_read, ls_dir", **other)]
+    with pytest.raises(acc.BadInput, match=message):
+        acc.testing.start(roles, model, home=home)
+
+
+def test_a_search_is_right_while_others_edit(team, model):
+    model.will(
+        [
+            call(tool, **args)
+            for _ in range(60)
+            for tool, args in [("fs_write", {"path": "z", "content": ""}), ("find_files", {"pattern": "b*"})]
+        ],
+        "Done.",
+    )
+    assert {each.result for each in team.run("clerk", "go").tool_calls if each.tool == "find_files"} == {"b.txt"}
+
+
+def test_a_read_only_file_is_not_replaced_and_a_failed_edit_is_not_undone(team, model, workspace):
+    (workspace / "b.txt").chmod(0o444)
+    model.will(
+        [call("fs_write", path=path, content="") for path in ("b.txt", "made")],
+        call("fs_edit", path="late", old="a", new=""),
+        "Done.",
+    )
+    result = team.run("clerk", "go")
+    assert [each.status for each in result.tool_calls] == ["error", "ok", "error"]
+    write(workspace / "late", "mine")
+    assert [each.path for each in team.checkpoints.undo(result.task_id)] == ["made"]
 
 
 def test_an_edit_keeps_line_ends_and_mode_and_can_be_undone_and_redone(team, model, workspace):

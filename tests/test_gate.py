@@ -93,6 +93,8 @@ def test_a_rule_reads_nested_fields():
     [
         ("https://api.example.com/x?q=a,b", "allow"),
         ("EXAMPLE.org", "allow"),
+        ("https://xn--bcher-kva.example", "allow"),
+        ("https://strasse.example", "ask"),
         ("ada@example.org", "allow"),
         ("https://evilexample.com", "ask"),
         ("https://example.org@evil.test/", "ask"),
@@ -104,7 +106,7 @@ def test_a_rule_reads_nested_fields():
     ],
 )
 def test_a_tainted_task_asks_before_a_destination_that_is_not_listed(place, verdict):
-    listing = role(destinations=["*.example.com", "example.org"])
+    listing = role(destinations=["*.example.com", "example.org", "bücher.example", "straße.example"])
     assert decide(listing, "fetch", {"x": place}, tainted=True).verdict == verdict
     assert decide(listing, "fetch", {"x": place}).verdict == "allow"
 

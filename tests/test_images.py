@@ -27,7 +27,7 @@ def test_the_same_id_with_another_image_is_other_work(start, model):
     model.will("A cat.")
     team = start()
     assert team.run("clerk", "?", id="t", images=[PNG]).output == team.run("clerk", "?", id="t", images=[PNG]).output
-    with pytest.raises(acc.BadInput, match="another images"):
+    with pytest.raises(acc.BadInput, match="another set of images"):
         team.run("clerk", "?", id="t", images=[PNG + b"!"])
 
 

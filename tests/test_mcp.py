@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import acc_ray as acc
 from acc_ray.core.mcp import local_name
 from acc_ray.testing import call
 from acc_ray.tools.json_schema import coerced
+from acc_ray.tools.mcp import connection
 
 COMMAND = [sys.executable, str(ROOT / "tests/mcp_server.py")]
 SAVE = local_name("notes", "note.save")
@@ -66,6 +68,7 @@ def test_a_crash_mid_call_ends_in_doubt_and_not_in_a_repeat(start, model, notes,
     team = start(mcps=[notes])
     model.will(call(SAVE, text="crash"), "Done.")
     (decision,) = waiting(team).decisions
+    assert "MCP server 'notes' gave no result" in decision.summary
     if notes.url:
         over_http()
     assert (decision.kind, team.resolve(decision, "done").result(30).output) == ("in_doubt", "Done.")
@@ -79,6 +82,17 @@ def test_a_server_that_died_while_idle_casts_no_doubt(start, model):
     pid = int(json.loads(use(team, model, "notes__environment").result)["pid"])
     team.stop()
     assert not psutil.pid_exists(pid)
+
+
+def test_a_busy_server_is_not_killed_under_a_call_in_flight(start, model, monkeypatch):
+    team = start(mcps=[STDIO])
+    use(team, model, SAVE, text="warm")
+    monkeypatch.setattr(connection, "ANSWER_SECONDS", 0.3)
+    model.will(call(SAVE, text="slow"), call("notes__add", a=1, b=1), "Done.", "Done.")
+    slow = team.submit("clerk", "go")
+    time.sleep(0.5)
+    team.run("clerk", "go")
+    assert (slow.result(20).tool_calls[0].result, saved()) == ("saved", ["warm", "slow"])
 
 
 def test_the_operator_says_which_tools_read_and_which_exist(start, model):

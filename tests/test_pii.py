@@ -1,4 +1,4 @@
-from helpers import ending, on_disk, told, waiting, write
+from helpers import ending, on_disk, told, use, waiting, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,7 +23,7 @@ SAMPLES = {
 
 @given(
     st.sampled_from([*SAMPLES]),
-    st.sampled_from(["", "to ", '"', "a\\n", "é: "]),
+    st.sampled_from(["", "to ", '"', "a\\n", "é: ", "2024-01-15 ", "order 3021 ", "BA12 "]),
     st.sampled_from(["", ".", " then", ", 12"]),
 )
 def test_each_form_is_found_in_any_company(sample, before, after):
@@ -32,6 +32,7 @@ def test_each_form_is_found_in_any_company(sample, before, after):
 
 def test_other_numbers_are_left_alone():
     text = "4111 1111 1111 1112, 2024-01-15 10:30, 3.14159265358979, v1.2.3.4.5, 1700000000000, 1,234,567.89, @ada"
+    text += ", git@host.example:a/b.git, icon@2x.png, +1234567.89 USD"
     assert redact(text, KINDS) == text
 
 
@@ -48,6 +49,21 @@ def test_an_answer_is_redacted_before_it_is_streamed_or_stored(start, home):
     team = start(on=model, pii="redact")
     assert ["".join(team.submit("clerk", "go").stream()) for _ in range(2)] == ["Call <PHONE> now", '{"to":"<EMAIL>"}']
     assert b"555-0132" not in on_disk(home)
+
+
+def test_a_structured_answer_keeps_its_shape(start, model):
+    model.will({"a@example.org": 1, "b@example.org": 4111111111111111})
+    output = start(output={"type": "object"}, pii="redact").run("clerk", "go").output
+    assert output == {"<EMAIL>": 1, "<EMAIL> 2": "<CARD>"}
+
+
+def test_labels_are_not_written_over_the_data_that_they_hide(start, model, workspace):
+    file, team = write(workspace / "a.csv", "ada@example.org,old"), start("fs_write", pii="redact")
+    assert [use(team, model, "fs_write", path=path, content="<EMAIL>,new").status for path in ("a.csv", "b")] == [
+        "error",
+        "ok",
+    ]
+    assert file.read_text() == "ada@example.org,old"
 
 
 def test_deny_and_ask_are_rules_of_the_gate(start, model):

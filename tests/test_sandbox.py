@@ -8,6 +8,7 @@ import pytest
 from helpers import until, use, write
 
 import acc_ray as acc
+from acc_ray.runtime import desk
 from acc_ray.testing import call
 from acc_ray.tools.sandbox import run, syscalls
 
@@ -33,9 +34,10 @@ def running(marker):
 def test_everyday_work_runs(team, model, workspace):
     command = """set -e; echo 'echo hi' > a; chmod +x a; touch a; cp -p a b; sed -i s/hi/ho/ b; tar cf t b
         rm b; tar xf t
-        timeout 0.1 sleep 5 || echo late; sleep 5 & kill $!; ./b | sort > /dev/stderr; echo 'x = 2' > mine.py"""
+        timeout 0.1 sleep 5 || echo late; sleep 5 & kill $!; ./b | sort > /dev/stderr
+        echo 'print(1)' > sitecustomize.py"""
     assert use(team, model, "shell_exec", command=command).result == "late\nho\n"
-    code = "import asyncio, mine, numpy, tempfile; tempfile.mkstemp(); print(asyncio.run(asyncio.sleep(0, mine.x)))"
+    code = "import asyncio, numpy, tempfile; tempfile.mkstemp(); print(asyncio.run(asyncio.sleep(0, 2)))"
     assert use(team, model, "python_exec", code=code).result == "2\n"
     assert use(team, model, "shell_exec", command="echo no; exit 3").result == "Error: Exit code 3.\nno"
 
@@ -67,6 +69,7 @@ socket.socket(socket.AF_INET, socket.SOCK_STREAM)
 socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
 socket.socket(socket.AF_UNIX)
 socket.socketpair(type=socket.SOCK_DGRAM)
+mmap.mmap(-1, 4096)
 os.kill(agent, 0)
 os.kill(os.getppid(), 0)
 os.killpg(os.getpgid(agent), 0)
@@ -84,7 +87,7 @@ def test_nothing_leads_out(start, model, workspace, home, tmp_path, team):
     team = start("python_exec", workspace=workspace, sandbox=acc.Sandbox(read=[shared.parent]))
     before = [path.stat() for path in (outside, outside.parent, shared)]
     code = f"""
-import fcntl, os, resource, socket
+import fcntl, mmap, os, resource, socket
 home, outside, shared, agent = {str(home)!r}, {str(outside)!r}, {str(shared)!r}, {os.getpid()}
 for attempt in {ESCAPES.strip().splitlines()!r}:
     try:
@@ -128,6 +131,49 @@ def test_the_kernel_refuses_one_process_too_much_memory_or_too_large_a_file(limi
     result = limited("python -c 'bytearray(200 << 20)'; head -c 2000000 /dev/zero > a", memory_mb=100, file_mb=1).result
     assert "MemoryError" in result
     assert "File size limit" in result
+
+
+def test_forks_that_share_their_memory_are_not_charged_for_it_twice(limited):
+    code = "import os, time; a = b'a' * 30_000_000; os.fork(); os.fork(); time.sleep(0.3)"
+    assert limited(f'python -c "{code}"', memory_mb=64).status == "ok"
+
+
+def test_its_own_folder_goes_whatever_it_left_there_and_nothing_else_changes(limited, tmp_path):
+    before = (outside := write(tmp_path / "outside", "")).stat()
+    deep = 'python -c \'import os\nfor _ in range(1500): os.mkdir("d"); os.chdir("d")\''
+    result = limited(f"pwd; mkdir a; ln -s {outside} a/l; chmod 500 a; {deep}")
+    assert (result.status, Path(result.result.strip()).exists()) == ("ok", False)
+    assert outside.stat().st_ctime_ns == before.st_ctime_ns
+
+
+def test_a_workspace_that_became_a_link_is_not_entered(start, model, tmp_path):
+    team = start("shell_exec", "fs_write", workspace="outer/inner")
+    (tmp_path / "outer").rename("moved")
+    (tmp_path / "outer").symlink_to("moved")
+    assert "has become a link" in use(team, model, "shell_exec", command="touch a").result
+    assert "has become a link" in use(team, model, "fs_write", path="a", content="").result
+
+
+def test_a_command_runs_in_its_place_in_the_reply(start, model, workspace):
+    calls = [call("fs_write", path="a", content="1"), call("shell_exec", command="sleep 0.1; echo 2 >> a")]
+    model.will([*calls, call("fs_read", path="a")], "Done.")
+    team = start("fs_write", "fs_read", "shell_exec", trust_workspace=True)
+    assert team.run("clerk", "go").tool_calls[-1].result == "12\n"
+
+
+def test_a_command_that_waits_for_a_slot_is_held_by_a_stop_and_cancelled_without_doubt(
+    start, model, workspace, monkeypatch
+):
+    monkeypatch.setattr(desk, "COMMANDS_AT_ONCE", 1)
+    model.will(*(call("shell_exec", command=f"touch {n}; until [ -e go ]; do sleep 0.01; done") for n in range(3)))
+    team = start("shell_exec", workspace=workspace)
+    tasks = [team.submit("clerk", "go") for _ in range(3)]
+    until(lambda: len(model.prompts) == 3 and (workspace / "0").exists())
+    tasks[2].cancel()
+    team.stop_all()
+    write(workspace / "go", "")
+    until(lambda: tasks[1].state == "waiting")
+    assert (sorted(path.name for path in workspace.iterdir()), tasks[2].state) == (["0", "go"], "cancelled")
 
 
 def test_nothing_outlives_the_command(limited):

@@ -46,7 +46,7 @@ def test_no_form_of_it_reaches_a_prompt_the_journal_or_an_error(start, model, mo
     write(workspace / ".env", f"BANK={VALUE}")
     team = start(leak, "fs_read", "fs_write", secrets=["BANK"])
     calls = [call("leak", name="BANK"), call("leak", name="BANK", fail=True), call("fs_read", path=".env")]
-    model.will([*calls, call("fs_write", path=".env", content=VALUE)], f"It is {VALUE}")
+    model.will([*calls, call("fs_write", path=".env", content="")], f"It is {VALUE}")
     given = {"note": f"Use {VALUE} or unnamed-but-plainly-a-key"}
     assert team.run("clerk", given, id="t").output == team.run("clerk", given, id="t").output == f"It is {LABEL}"
     assert [text.count(LABEL) for text in told(model)] == [3, 1, 1, 0]
@@ -55,15 +55,42 @@ def test_no_form_of_it_reaches_a_prompt_the_journal_or_an_error(start, model, mo
     assert [form for form in (b"p@ss", b"p%40ss", b64encode(b'p@ss "'), b"unnamed-but") if form in everything] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("PGPASSWORD", "{}"), ("STRIPE_KEY", "sk_live_{}"), ("DATABASE_URL", "postgres://ada:{}@db/shop")],
+)
+@pytest.mark.parametrize("user", ["a:", "ab:", "abc:"])
+def test_common_credentials_are_known_unnamed_also_in_a_basic_header(start, model, monkeypatch, name, value, user):
+    monkeypatch.setenv(name, value := value.format("4eC39HqLyjWDarjtT1"))
+    model.will(lambda prompt: prompt.messages[-1]["content"])
+    assert start().run("clerk", f"{value} {b64encode(f'{user}{value}!'.encode()).decode()}").output.count(name) == 2
+
+
+def test_a_label_is_never_written_in_the_place_of_its_value(start, model, monkeypatch, workspace):
+    monkeypatch.setenv("BANK", VALUE)
+    file, team = write(workspace / ".env", f"BANK={VALUE}\nPORT=1"), start("fs_write", "fs_edit", secrets=["BANK"])
+    assert "fs_edit" in use(team, model, "fs_write", path=".env", content=f"BANK={LABEL}\nPORT=2").result
+    use(team, model, "fs_edit", path=".env", old="PORT=1", new="PORT=2")
+    assert file.read_text() == f"BANK={VALUE}\nPORT=2"
+
+
+def test_no_start_of_one_is_streamed(start, monkeypatch, home):
+    monkeypatch.setenv("BANK", "correct horse battery")
+    team = start(on=acc.testing.ScriptedModel(["It is correct horse battery now"], delay=0.06), secrets=["BANK"])
+    assert "".join(team.submit("clerk", "go").stream()) == f"It is {LABEL} now"
+    assert b"correct" not in on_disk(home)
+
+
 def test_ordinary_values_are_left_alone(start, model, monkeypatch):
     for name, value in [
         ("DB_PASSWORD", "postgres"),
         ("SSH_KEY", "/home/alice/.ssh/id_ed25519"),
         ("TOKENIZER", "x" * 20),
+        ("S3_KEY", "reports/2026/q1.csv"),
     ]:
         monkeypatch.setenv(name, value)
     model.will(lambda prompt: prompt.messages[-1]["content"])
-    text = f"postgres /home/alice/.ssh/id_ed25519 {'x' * 20}"
+    text = f"reports/2026/q1.csv postgres /home/alice/.ssh/id_ed25519 {'x' * 20}"
     assert start().run("clerk", text).output == text
 
 

@@ -12,6 +12,7 @@ from acc_ray.core.errors import BadInput, NotFound
 from acc_ray.governance.secrets import learn, mask
 from acc_ray.journal.commit import Write
 from acc_ray.tools import checkpoints as stored
+from acc_ray.tools.builtin.catalog import EDITORS
 from acc_ray.tools.workspace import Workspace
 
 MAX_DIFF_LINES = 20_000  # past this, comparing takes minutes
@@ -35,7 +36,7 @@ class Checkpoint(Displayed):
         return {
             "time": clock(self.at),
             "task": self.task_id,
-            "before": self.tool,
+            "tool": self.tool,
             "path": self.path,
             "bytes": "no file" if self.size is None else self.size,
             "approval": " by ".join(filter(None, [self.decision, self.approved_by])) or "none needed",
@@ -101,7 +102,10 @@ class Checkpoints:
 
     def undo(self, task: str, *, by: str | None = None) -> CheckpointList:
         """Restore each file that a task edited to how the task found it."""
-        saved = [*self._journal.records(task_id=self._journal.task(task).id, kinds=["checkpoint.saved"])]
+        calls = self._journal.task(task).calls()
+        failed = {state.call.id for state in calls if state.status == "error" and state.call.tool in EDITORS}
+        records = self._journal.records(task_id=task)
+        saved = [r for r in records if isinstance(r.body, ev.CheckpointSaved) and r.body.call not in failed]
         first = {(_file(record).workspace, _file(record).path): record.seq for record in reversed(saved)}
         if not first or not {*first.values()} <= {each.id for each in self.list(task)}:
             raise NotFound(f"Task {task!r} edited no file, or its checkpoints were pruned. Nothing was restored.")

@@ -54,7 +54,8 @@ def examine(call_models: bool) -> Iterator[Finding]:
             yield _drift(roles[name], signed)
         except AccError as error:
             yield Finding("BROKEN", f"role {name}", str(error))
-    yield Finding("OK", "configuration", project.without_effect(roles) or "It loads.")
+    idle = project.without_effect(roles)
+    yield Finding("DEGRADED" if "misspelt" in idle else "OK", "configuration", idle or "It loads.")
     active = [role for role in roles.values() if role.replicas]
     yield from _collective(home, policy)
     yield from _secrets(active)

@@ -85,6 +85,8 @@ def gist(event: ev.Event) -> str:
             return f"{len(event.checkpoints)}, by {event.by}"
         case ev.ToolIntended():
             return f"call {event.call}"
+        case ev.ToolUnsettled():
+            return f"call {event.call}: {event.why}"
         case ev.ToolFinished():
             return f"call {event.call} {event.outcome}: {event.text}"
         case ev.DecisionRequested():

@@ -54,10 +54,10 @@ def start(
     headless = project.settings.compliance.oversight_headless if headless is None else headless
     if headless is None:  # a start that does not say leaves a running collective as it is
         headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
-    if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
-        log.warning(warning)
     declared = [project.completed(role, model is None) if isinstance(role, Role) else role for role in declared]
     default_model = project.model() if model is None else project.registry.resolve(model)
+    if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
+        log.warning(warning)
     plan = make_plan(name, place, declared, default_model, PortableCode(), headless, project)
 
     def join(holder: Holder | None, uuid: str) -> Crew:

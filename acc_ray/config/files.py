@@ -26,7 +26,10 @@ def read_mapping(path: Path) -> JsonObject:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        raise BadInput(f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}.") from None
+        hint = " Put quotes around a value that starts with *." if "alias" in str(problem) else ""
+        raise BadInput(
+            f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}.{hint}"
+        ) from None
     if not isinstance(found, dict | None):
         raise BadInput(f"{path} must hold lines of `key: value`, not a {type(found).__name__}.")
     _check_size(path, found)

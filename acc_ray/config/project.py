@@ -16,7 +16,7 @@ from acc_ray.config.mcp_files import McpFiles
 from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import BadInput, near
 from acc_ray.core.models import Model
 from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
@@ -52,6 +52,10 @@ class Project:
                 settings = Settings(**given)
             except BadInput as error:
                 raise BadInput(f"{source}: {error}") from None
+        by_variable = overrides(os.environ).get("llm", {})
+        for key in ("model", "base_url"):  # ACC_OLLAMA_MODEL outranks the file's `model` too
+            if key not in by_variable and (value := by_variable.get(f"{settings.llm.chosen}_{key}")):
+                settings = settings.but(llm=settings.llm.but(backend=settings.llm.chosen, **{key: value}))
         return cls(path, settings, [*unused_in(settings, written), *settings.llm.of_other_backends(), *unused])
 
     @property
@@ -101,10 +105,10 @@ class Project:
 
     def without_effect(self, roles: Collection[str]) -> str:
         """A sentence on the keys that were read for these roles and changed nothing, if there are any."""
-        unmatched = (
-            f"role_models.{name}" for name in self.registry.of_role if name not in roles and not self.has_role(name)
-        )
-        keys = dict.fromkeys([*self.unused, *unmatched])
+        registry, known = self.registry, {*roles, *role_paths(self.folder / "roles")}
+        unmatched = (f"role_models.{name}{near(name, known)}" for name in registry.of_role if name not in known)
+        idle = ["models (no role is given one)"] if registry.entries and not registry.used else []
+        keys = dict.fromkeys([*self.unused, *unmatched, *idle])
         return f"Accepted, with no effect here: {', '.join(keys)}" if keys else ""
 
     def has_role(self, name: str) -> bool:

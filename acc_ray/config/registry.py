@@ -25,6 +25,7 @@ class ModelsFile(Spec):
 class Registry:
     entries: dict[str, tuple[Path, JsonObject]] = field(default_factory=dict)
     of_role: dict[str, Any] = field(default_factory=dict)
+    used: bool = False
 
     @classmethod
     def load(cls, config: Path, in_config: ModelsFile) -> "Registry":
@@ -49,6 +50,7 @@ class Registry:
         """An entry is checked when it is used, since a shared registry may list what only other systems run."""
         if model_id not in self.entries:
             raise NotFound(f"No entry under `models` has the id {model_id!r}. {suggest(model_id, self.entries)}")
+        self.used = True
         source, entry = self.entries[model_id]
         given = {key: value for key, value in entry.items() if value not in ("", None)}
         try:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from acc_ray.config.files import merged, named_files, read_mapping, unused_in
 from acc_ray.config.settings import keys
-from acc_ray.core.errors import BadInput, NotFound, suggest
+from acc_ray.core.errors import BadInput, NotFound, near, suggest
 from acc_ray.core.roles import Mode, Role
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
@@ -83,8 +83,13 @@ class _RoleFile(Role):
 
     def not_here(self, servers: Collection[str]) -> list[str]:
         """ACC's lists allow what may not be installed."""
-        skills = (f"allowed_skills.{name}" for name in self.allowed_skills if name not in BUILTINS)
-        return [*skills, *(f"allowed_mcps.{name}" for name in self.allowed_mcps if name not in servers)]
+        skills = (
+            f"allowed_skills.{name}{near(name, BUILTINS)}" for name in self.allowed_skills if name not in BUILTINS
+        )
+        return [
+            *skills,
+            *(f"allowed_mcps.{name}{near(name, servers)}" for name in self.allowed_mcps if name not in servers),
+        ]
 
 
 def role_paths(folder: Path) -> dict[str, Path]:

@@ -86,3 +86,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if close := get_close_matches(word.casefold(), by_folded, n=1):
         return f"Did you mean {by_folded[close[0]]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def near(word: str, known: Iterable[str]) -> str:
+    """An aside for a name that is allowed to match nothing, if it is all but one of the known."""
+    return "".join(f" (misspelt {name}?)" for name in get_close_matches(word, [*known], n=1, cutoff=0.85))

@@ -205,6 +205,13 @@ class CheckpointSaved(_Event, frozen=True, tag="checkpoint.saved"):
     approved_by: str | None = None
 
 
+class ToolUnsettled(_Event, frozen=True, tag="tool.unsettled"):
+    """The agent lives, and has no outcome for the call."""
+
+    call: str
+    why: str
+
+
 class ToolFinished(_Event, frozen=True, tag="tool.finished"):
     call: str
     outcome: Outcome
@@ -285,6 +292,7 @@ TaskEvent = (
     | ContextShrunk
     | ToolIntended
     | CheckpointSaved
+    | ToolUnsettled
     | ToolFinished
     | OutputRejected
     | DecisionRequested

@@ -1,6 +1,7 @@
 """Where a network call goes, and whether a role's `destinations` list that place."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -37,8 +38,8 @@ def place_of(text: object) -> Place:
 
 
 def is_listed(place: Place, destinations: Iterable[str]) -> bool:
-    entries = map(_entry, destinations)
-    return any(port in (None, place.port) and _covers(pattern, place.host) for pattern, port in entries)
+    entries, host = map(_entry, destinations), _in_ascii(place.host)
+    return any(port in (None, place.port) and _covers(pattern, host) for pattern, port in entries)
 
 
 def may_connect(host: str, address: str, port: int, destinations: Iterable[str]) -> bool:
@@ -79,8 +80,16 @@ def check_server_url(url: str, advice: str, instead: str) -> None:
 def _entry(entry: str) -> tuple[str, int | None]:
     host, _, port = entry.lower().rpartition(":")
     if port.isdecimal() and host and (":" not in host or host.endswith("]")):
-        return host.strip("[]"), int(port)
-    return entry.lower().strip("[]"), None
+        return _in_ascii(host.strip("[]")), int(port)
+    return _in_ascii(entry.lower().strip("[]")), None
+
+
+def _in_ascii(host: str) -> str:
+    """Only where no letter is lost: the standards disagree on whether straße.de is strasse.de."""
+    with suppress(UnicodeError):
+        if not host.isascii() and (encoded := host.encode("idna")).decode("idna") == host:
+            return encoded.decode()
+    return host
 
 
 def _covers(pattern: str, host: str) -> bool:

@@ -6,14 +6,19 @@ _TAGS = (
     "invoke|function_calls|function_results?|skill|str_replace_editor|tool_(?:call|use|result|response)s?|function(?==)"
 )
 OPENING = re.compile(rf"<((?:\w{{1,16}}:)?(?:{_TAGS}))(?=[\s=>/]|$)", re.IGNORECASE)
-_CODE = re.compile(r"```.*?```|`[^`\n]{1,200}`", re.DOTALL)
+_CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
+
+
+def without_code(text: str) -> str:
+    """With blanks where it has code in backticks, so that all else keeps its place."""
+    return _CODE.sub(lambda code: " " * len(code[0]), text)
 
 
 def strip_invented(text: str, asked: str) -> tuple[str, list[str]]:
     """The text without such markup, and its tags. A tag in code, or one that the input uses too, is just a topic."""
     if not OPENING.search(text):
         return text, []
-    prose = _CODE.sub(lambda code: " " * len(code[0]), text)
+    prose = without_code(text)
     topics = {tag.lower() for tag in OPENING.findall(asked)}
     kept, tags, position = [], [], 0
     for opening in OPENING.finditer(prose):

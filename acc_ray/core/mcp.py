@@ -7,8 +7,9 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
+from acc_ray.core.credentials import credential_in
 from acc_ray.core.hosts import check_server_url
-from acc_ray.core.spec import Effect, Risk, SecretName, Spec, looks_like_a_credential
+from acc_ray.core.spec import Effect, Risk, SecretName, Spec
 from acc_ray.core.values import digest_of
 
 
@@ -48,7 +49,7 @@ class McpServer(Spec):
             check_server_url(self.url, "url must be like https://example.org/mcp.", "token_env")
         if (self.secrets or self.env or self.cwd) if self.url else self.token_env:
             raise ValueError("cwd, env and secrets go with a command, and token_env goes with a url.")
-        if risky := [name for name in self.env if looks_like_a_credential(name)]:
+        if risky := [name for name, value in self.env.items() if credential_in(name, value)]:
             raise ValueError(f"env is journaled, and {risky[0]} looks like a credential. Name it under secrets.")
         return self
 

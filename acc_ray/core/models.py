@@ -38,7 +38,11 @@ class Model(Spec):
                 raise ValueError("the embedded model has no base_url. For a server, set the backend to openai_compat.")
             return self
         if self.backend in _DEFAULT_URLS:
-            advice = f"{self.backend} needs a model, and any base_url must be like {_DEFAULT_URLS[self.backend]}."
+            advice = (
+                f"base_url must be like {_DEFAULT_URLS[self.backend]}."
+                if self.model
+                else f"{self.backend} needs a model."
+            )
         else:
             advice = f"{self.backend} needs a model and a base_url such as http://127.0.0.1:8000/v1."
         if not self.model:

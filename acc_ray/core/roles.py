@@ -26,6 +26,7 @@ def checked_mode(mode: object) -> str:
 
 
 Mode = Annotated[str, BeforeValidator(checked_mode)]
+_NAMES = BeforeValidator(lambda given: given.replace(",", " ").split() if isinstance(given, str) else given)
 PathText = Annotated[str, BeforeValidator(lambda path: str(path) if hasattr(path, "__fspath__") else path)]
 
 
@@ -119,7 +120,7 @@ class _Behaviour(Spec):
     sandbox: Sandbox = Field(default_factory=Sandbox)
     secrets: Sequence[SecretName] | None = None
     pii: PiiChoice = Field(default_factory=Pii)
-    invented_calls: Annotated[Literal["correct", "warn", "block"] | None, LOWER] = None
+    invented_calls: Annotated[Literal["correct", "warn", "block", "allow"] | None, LOWER] = None
     failover_zones: Sequence[Annotated[str, LOWER]] = ()
     memory: bool = True
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
@@ -129,8 +130,8 @@ class _Behaviour(Spec):
 class Role(_Behaviour):
     """A definition of behaviour: `Role("clerk", purpose="...", tools=[lookup])`."""
 
-    tools: Sequence[Any] = ()  # functions under @tool, "module:name", or the names of built-in tools
-    mcps: Sequence[McpServer | str] = ()
+    tools: Annotated[Sequence[Any], _NAMES] = ()  # functions under @tool, "module:name", or the names of built-in tools
+    mcps: Annotated[Sequence[McpServer | str], _NAMES] = ()
     output: Any = None  # a pydantic model, "module:name" of one, or a JSON Schema
     model: ModelChoice = None
     agent_models: Sequence[ModelChoice] = ()  # for its first, second, ... agent; None leaves one on `model`

@@ -1,22 +1,15 @@
 """The base of everything that users declare, in Python or in YAML."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self, dataclass_transform
+from typing import Annotated, Any, ClassVar, Literal, Never, Self, dataclass_transform
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from acc_ray.core.errors import BadInput, suggest
 
-_CREDENTIAL = re.compile(r"(?:^|_)(?:API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(?:_FILE)?$", re.IGNORECASE)
-
-
-def looks_like_a_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(name))
-
 
 def _secret_name(name: str) -> str:
     if not name.isidentifier():  # and the message leaves it out, since it may well be the secret
-        raise ValueError("it takes the name of an environment variable, not the key itself.")
+        raise ValueError("it takes the bare name of an environment variable, with no $, and not the key itself.")
     return name
 
 
@@ -35,7 +28,9 @@ class Spec(BaseModel):
     # Keys of ACC's files that are accepted here and have no effect.
     unused_keys: ClassVar[frozenset[str]] = frozenset()
 
-    def __init__(self, first: Any = None, /, **fields: Any) -> None:
+    def __init__(self, first: Any = None, /, *more: Never, **fields: Any) -> None:
+        if more:
+            raise BadInput(f"{type(self).__name__} takes one argument by position. Give the others by name.")
         if first is not None:
             fields[next(iter(type(self).model_fields))] = first
         try:
@@ -63,8 +58,9 @@ def explain(error: ValidationError) -> str:
     """Pydantic's findings on one line, without its links and type names."""
     findings = []
     for finding in error.errors()[:5]:
-        message = finding["msg"].removeprefix("Value error, ")
-        if finding["type"] not in ("value_error", "missing"):
+        message = finding["msg"].removeprefix("Value error, ").replace("an instance of Sequence", "a list")
+        may_be_secret = {"secrets", "api_key_env", "token_env", "env"} & {*finding["loc"]}
+        if finding["type"] not in ("value_error", "missing") and not may_be_secret:
             message += f", not {finding['input']!r:.60}"
         place = ".".join(map(str, finding["loc"]))
         findings.append(f"{place}: {message}" if place else message)

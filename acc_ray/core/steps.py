@@ -82,7 +82,7 @@ def may_show_early(role: PinnedRole) -> bool:
 
 
 def watches_markup(role: PinnedRole) -> bool:
-    return bool(role.tools or role.invented_calls)
+    return bool(role.tools or role.invented_calls) and role.invented_calls != "allow"
 
 
 def doubt_subject(state: CallState) -> str:

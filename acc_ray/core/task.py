@@ -105,6 +105,8 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             task = replace(task, has_artifacts=True) if event.artifact else task
             call = _find(task, event.call)
             return _put(task, replace(call, status=event.outcome, text=event.text, artifact=event.artifact))
+        case ev.ToolUnsettled():
+            return _put(task, replace(_find(task, event.call), text=event.why))
         case ev.TaskEnded():
             return replace(task, ended=event, owner=None, parked=None)
         case ev.ModelStreamed():

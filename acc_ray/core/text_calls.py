@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import islice
 
-from acc_ray.core.markup import OPENING
+from acc_ray.core.markup import OPENING, without_code
 from acc_ray.core.mcp import local_name
 from acc_ray.core.prompts import RawCall
 
@@ -35,18 +35,21 @@ def recover_calls(text: str) -> tuple[RawCall, ...]:
     return tuple(calls)
 
 
-def take_markers(text: str, untrusted: Sequence[str]) -> tuple[str, tuple[RawCall, ...]]:
+def take_markers(text: str, read: Sequence[str]) -> tuple[str, tuple[RawCall, ...]]:
     """The text without ACC's `[SKILL: id {...}]` and `[MCP: server.tool {...}]`, and their calls.
 
-    A marker that stands in one of the untrusted texts is a quotation, and not the model's own.
+    A marker that stands in a text which the model has read is a quotation, and one in code amid prose is an example.
     """
-    kept, calls, position = [], [], 0
+    kept, calls, position, prose = [], [], 0, without_code(text)
     for marker in islice(_MARKER.finditer(text), MAX_CALLS_PER_REPLY + 1):
         if marker.start() < position:
             continue
         arguments, end = _marker_arguments(text, marker.end())
         whole = text[marker.start() : end]
-        if any(whole in source or json.dumps(whole, ensure_ascii=False)[1:-1] in source for source in untrusted):
+        is_example = prose[marker.start()] == " " and not prose.isspace()
+        if is_example or any(
+            whole in source or json.dumps(whole, ensure_ascii=False)[1:-1] in source for source in read
+        ):
             kept.append(text[position:end])
         else:
             kept.append(text[position : marker.start()])

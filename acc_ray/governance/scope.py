@@ -13,7 +13,8 @@ def hidden_from(role: PinnedRole, named_by_any: Collection[str]) -> set[str]:
     else:
         own, others = set(role.secrets), {*named_by_any, *secrets.credentials()}
     hidden = _with_files(others) - _with_files(own)
-    return {name for name in hidden if not name.startswith("RAY_")}  # the agent itself needs Ray's token
+    # The agent itself needs Ray's token and the way to its proxy.
+    return {name for name in hidden if not name.startswith("RAY_") and not name.upper().endswith("_PROXY")}
 
 
 def _with_files(names: set[str]) -> set[str]:

@@ -6,15 +6,14 @@ What is known here is state of the process, as its environment is.
 import json
 import os
 from base64 import b64encode
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from urllib.parse import quote, quote_plus
 
-from acc_ray.core.spec import looks_like_a_credential
+from acc_ray.core.credentials import SHORTEST_GUESSED, credential_in
 from acc_ray.core.values import Json, map_text
 
 SHORTEST_NAMED = 8  # a shorter value would be found in ordinary words
-SHORTEST_GUESSED = 16
 
 _withheld: dict[str, str] = {}
 _masks: list[tuple[str, str]] = []  # each form of each value with its label, longest first
@@ -45,13 +44,15 @@ def learn(names: Iterable[str]) -> None:
     """From now on, mask these, and the value of any variable whose name and length mark it as a credential."""
     for name in names:
         read(name)
-    for name in credentials():
-        if len(value := _variable(name)) >= SHORTEST_GUESSED and not value.startswith(("/", "~", "./")):
-            _remember(name, value)
+    for name, value in credentials().items():
+        for part in (value, value.partition(":")[2]):  # a login, and its password alone
+            if len(part) >= SHORTEST_GUESSED and not value.startswith(("/", "~", "./")):
+                _remember(name, part)
 
 
-def credentials() -> list[str]:
-    return [name for name in (*os.environ, *_withheld) if looks_like_a_credential(name)]
+def credentials() -> dict[str, str]:
+    """The variables that look like credentials, each with its secret part."""
+    return {name: found for name in (*os.environ, *_withheld) if (found := credential_in(name, _variable(name)))}
 
 
 def withhold(names: Collection[str]) -> None:
@@ -67,6 +68,21 @@ def mask(text: str) -> str:
     for form, label in _masks:
         text = text.replace(form, label)
     return text
+
+
+def mask_so_far(text: str) -> str:
+    """For text that is still growing: without an end that may be the start of a secret."""
+    end = len(text := mask(text))
+    for form, _ in _masks:
+        start = text.find(form[0], max(len(text) - len(form), 0))
+        while start >= 0 and not form.startswith(text[start:]):
+            start = text.find(form[0], start + 1)
+        end = end if start < 0 else min(end, start)
+    return text[:end]
+
+
+def label_in(text: str) -> str | None:
+    return next((label for _, label in _masks if label in text), None)
 
 
 def mask_json(value: Json) -> Json:
@@ -87,6 +103,13 @@ def _remember(name: str, value: str) -> None:
     if all(value != form for form, _ in _masks):
         raw = value.encode(errors="surrogateescape")
         lines = (line for line in value.splitlines() if len(line) >= SHORTEST_GUESSED and not line.startswith("---"))
-        encoded = (json.dumps(value)[1:-1], quote(raw), quote_plus(raw), b64encode(raw).decode().rstrip("="))
+        encoded = (json.dumps(value)[1:-1], quote(raw), quote_plus(raw), *_in_base64(raw))
         new = dict.fromkeys([value, *encoded, *lines], f"[secret:{name}]")
         _masks = sorted((new | dict(_masks)).items(), key=lambda pair: -len(pair[0]))
+
+
+def _in_base64(raw: bytes) -> Iterator[str]:
+    """By itself, and inside longer text, where its form depends on how many bytes come before it."""
+    yield b64encode(raw).decode().rstrip("=")
+    for before in range(3):
+        yield b64encode(bytes(before) + raw).decode()[(0, 2, 3)[before] : (before + len(raw)) * 4 // 3]

@@ -21,10 +21,7 @@ async def probe(model: Model) -> str | None:
         )
     finally:
         await backend.close()
-    if not any(
-        call.tool == _TOOL.name and "oslo" in call.arguments.lower()
-        for call in reply.calls or recover_calls(reply.text)
-    ):
+    if not any(call.tool == _TOOL.name for call in reply.calls or recover_calls(reply.text)):
         return None
     if isinstance(backend, SchemaCalls) and not backend.native:
         return "under a schema"

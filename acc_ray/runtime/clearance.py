@@ -75,6 +75,7 @@ def withhold(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Wr
 def doubt(kit: Kit, state: CallState) -> Write:
     call, dead = state.call, is_dead(state.runner or "")
     whether = "The process that ran it is dead." if dead else "The process that ran it lives, so it may still finish."
+    whether = state.text or whether
     summary = f"A call of {call.tool} began and has no recorded outcome: it may have taken effect. {whether}"
     pin = tool.digest if (tool := kit.role.tool_named.get(call.tool)) else ""
     subject = doubt_subject(state)

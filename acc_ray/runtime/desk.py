@@ -1,6 +1,7 @@
 """What an agent's tasks work with: the journal, and the role, gate, tools and model at the newest control version."""
 
 import asyncio
+import os
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,7 @@ from acc_ray.tools import oversized
 from acc_ray.tools.code import Loader
 from acc_ray.tools.toolbox import Servers, Toolbox
 
+COMMANDS_AT_ONCE = max(4, 2 * (os.cpu_count() or 1))
 MAX_TOOL_THREADS = 4096  # made on demand; a call that queued could time out before it began
 
 
@@ -58,6 +60,7 @@ class Desk:
         self.halted = False
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
         self._agent_id, self._role, self._outfit = agent_id, agent_id.rpartition("-")[0], outfit
+        self.command_slots = asyncio.Semaphore(COMMANDS_AT_ONCE)
         self._servers = Servers()
         self._policy = Policy.load(journal.home.path / "cache")
         self._backends: dict[Model, Backend] = {}

@@ -58,7 +58,8 @@ async def accept(
 def check_same(task: TaskState, request: ev.Request) -> None:
     before, now = asdict(_masked(task.request)), asdict(_masked(request))
     if changed := [name for name, value in now.items() if digest_of(value) != digest_of(before[name])]:
-        raise BadInput(f"Task {task.id!r} exists with another {' and '.join(changed)}. Give new work a new id.")
+        what = " and ".join(changed).replace("images", "set of images")
+        raise BadInput(f"Task {task.id!r} exists with another {what}. Give new work a new id.")
 
 
 def _masked(request: ev.Request) -> ev.Request:

@@ -94,7 +94,7 @@ def _text_and_calls(role: PinnedRole, reply: Reply, seen: Sequence[TaskState]) -
             return "", recovered
         if "[" in text and not (role.output and text.lstrip().startswith(("{", '"'))):
             results = [call.text for task in seen for call in task.calls()]
-            inputs = [as_text(task.request.input) for task in seen if task.request.untrusted]
+            inputs = [as_text(task.request.input) for task in seen]
             text, marked = take_markers(text, results + inputs)
             raws += marked
     return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws

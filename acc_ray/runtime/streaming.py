@@ -5,7 +5,7 @@ import asyncio
 from acc_ray.core import events as ev
 from acc_ray.core.steps import may_show_early, watches_markup
 from acc_ray.core.text_calls import before_markup, may_become_calls
-from acc_ray.governance.secrets import mask
+from acc_ray.governance.secrets import mask_so_far
 from acc_ray.journal.commit import Write
 from acc_ray.runtime.ownership import Owned
 
@@ -34,7 +34,7 @@ class Stream:
         kit = self._owned.desk.kit
         if kit.control.stop or not may_show_early(kit.role) or (kit.role.tools and may_become_calls(self._text)):
             return ""
-        return mask(before_markup(self._text) if watches_markup(kit.role) else self._text)
+        return mask_so_far(before_markup(self._text) if kit.role.tools or watches_markup(kit.role) else self._text)
 
     def _flush(self) -> None:
         self._timer = None

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, nullcontext
+from itertools import takewhile
 from typing import Any
 
 from acc_ray.core import events as ev
@@ -15,11 +17,13 @@ from acc_ray.core.steps import not_run
 from acc_ray.core.task import CallState
 from acc_ray.core.values import digest_of
 from acc_ray.governance.gate import PLAN, reasons
+from acc_ray.governance.secrets import mask
 from acc_ray.journal.commit import Write
 from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
 from acc_ray.tools import checkpoints
+from acc_ray.tools.builtin.catalog import is_command
 from acc_ray.tools.oversized import finished
 from acc_ray.tools.tool import Context
 
@@ -27,6 +31,22 @@ log = logging.getLogger(__name__)
 
 
 async def run_calls(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
+    """A command runs alone, in its place in the reply. It takes its slot before the gate, so a stop holds it."""
+    before = [*takewhile(lambda state: not is_command(kit.role.tool_named.get(state.call.tool)), calls)]
+    if before:
+        return await _run_together(owned, kit, before)
+    slots, has_slot = owned.desk.command_slots, False
+    with owned.limited(math.inf):
+        has_slot = await slots.acquire()
+    if has_slot:
+        try:
+            await _run_together(owned, kit, calls[:1])
+        finally:
+            slots.release()
+    return None
+
+
+async def _run_together(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
     events: list[ev.TaskEvent] = []
     cleared = []
     for state in calls:
@@ -92,8 +112,10 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
         except ToolError as error:
             text = f"Error: {error}"
         except OutcomeUnknown as error:
-            log.warning("Tool %s in task %s: %s", call.tool, task.id, error)
-            text = f"Error: {error}" if is_read else None
+            if is_read:
+                text = f"Error: {error}"
+            else:
+                owned.note(ev.ToolUnsettled(call.id, mask(str(error))[:1000].encode(errors="replace").decode()))
         except (Exception, SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
             if limit.expired or owned.desk.halted:
                 raise asyncio.CancelledError from None

@@ -1,11 +1,12 @@
 """Outputs and arguments that are declared by JSON Schema. Apart, because the library takes 0.2 s to import."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.exceptions import UnknownType, best_match
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -37,15 +38,21 @@ def _references(schema: Json) -> Iterator[str]:
         yield from _references(inner)
 
 
-def checker(schema: JsonObject) -> Callable[[Json], None]:
+def checker(schema: JsonObject, foreign: bool = False) -> Callable[[Json], None]:
+    """The patterns of a foreign schema are left to its server: Python reads another dialect, and can hang on one."""
+    kind = validator_for(schema, Draft202012Validator)
+    if foreign:
+        kind = extend(kind, {"pattern": lambda *_: ()})  # type: ignore[no-untyped-call]
     # An empty registry, since the default one fetches any URL that a $ref names.
-    validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+    validator = kind(schema, registry=Registry())
 
     def check(value: Json) -> None:
         try:
             error = best_match(validator.iter_errors(value))
         except Unresolvable as unresolved:
             raise ValueError(f"the schema has a broken reference: {unresolved}") from None
+        except (re.error, UnknownType, TypeError, AttributeError) as broken:
+            raise ValueError(f"the schema itself is faulty: {broken!s:.200}") from None
         if error:
             raise ValueError(f"at {error.json_path}, {error.message:.500}")
 

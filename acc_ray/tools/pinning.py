@@ -56,10 +56,10 @@ class Pinner:
         """With every path absolute, since agents run in another folder."""
         needs_one = any(tool in FILE_TOOLS if isinstance(tool, str) else tool.spec.edits for tool in tools)
         workspace = role.workspace or (DEFAULT_WORKSPACE if needs_one else None)
-        read = [(self.folder / Path(path).expanduser()).resolve() for path in role.sandbox.read]
+        read = [_path(self.folder, path).resolve() for path in role.sandbox.read]
         if absent := [path for path in read if not path.exists()]:
             raise BadInput(f"sandbox.read names {absent[0]}, which does not exist.")
-        root = workspace and (self.folder / Path(workspace).expanduser()).resolve()
+        root = workspace and _path(self.folder, workspace).resolve()
         return role.but(workspace=root, sandbox=role.sandbox.but(read=read))
 
     def _models(self, role: Role) -> JsonObject:
@@ -104,7 +104,7 @@ def placed_server(server: McpServer | str, folder: Path) -> McpServer:
         return server
     cwd, (program, *words) = (folder / (server.cwd or "")).resolve(), server.command
     beside_python = shutil.which(program, path=Path(sys.executable).parent)
-    found = shutil.which(cwd / Path(program).expanduser()) if "/" in program else shutil.which(program) or beside_python
+    found = shutil.which(_path(cwd, program)) if "/" in program else shutil.which(program) or beside_python
     if not found:
         raise BadInput(f"MCP server {server.name!r}: there is no program {program!r}. Install it, or give its path.")
     return server.but(command=[str(Path(found).absolute()), *words], cwd=str(cwd))
@@ -115,6 +115,13 @@ def discover(server: McpServer) -> list[ToolSpec]:
     from acc_ray.tools.mcp import remote
 
     return remote.discover(server)
+
+
+def _path(folder: Path, given: str) -> Path:
+    try:
+        return folder / Path(given).expanduser()
+    except RuntimeError:
+        raise BadInput(f"{given!r} starts with the home of a user who does not exist.") from None
 
 
 def _check_installed(extra: str) -> None:

@@ -1,6 +1,7 @@
 """What file tools and the sandbox must never reach: the runtime's state, its settings and any code that it runs."""
 
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from acc_ray.core.errors import BadInput
 from acc_ray.core.roles import PinnedRole
 from acc_ray.governance import secrets
 from acc_ray.shipped import SHIPPED
-from acc_ray.tools.builtin.catalog import runs_commands
+from acc_ray.tools.builtin.catalog import is_command, runs_commands
 from acc_ray.tools.sandbox.run import readable
 
 
@@ -21,18 +22,37 @@ def check_reach(roles: Sequence[PinnedRole], private: Sequence[Path]) -> None:
     hidden = [path.resolve() for path in (*private, *others)]
     for role in roles:
         if role.workspace:
-            what, advice = f"Role {role.name!r}: the workspace {role.workspace}", "Give it a folder of its own."
-            _check_apart(what, Path(role.workspace), [*hidden, *_installed()], advice)
-            for code in (path for each in roles for path in _code(each) if path.is_relative_to(role.workspace)):
-                raise BadInput(f"{what} holds {code}, from where code runs unsandboxed. {advice}")
+            _check_workspace(role, Path(role.workspace), roles, hidden)
         for path in readable(role.sandbox) if runs_commands(role) else ():
             what = f"Role {role.name!r}: {path}, which its sandbox can read,"
             _check_apart(what, path.resolve(), hidden, "Move one of them, or narrow sandbox.read.")
 
 
+def _check_workspace(role: PinnedRole, workspace: Path, roles: Sequence[PinnedRole], hidden: Sequence[Path]) -> None:
+    what, advice = f"Role {role.name!r}: the workspace {workspace}", "Give it a folder of its own."
+    _check_apart(what, workspace, [*hidden, *_installed()], advice)
+    for code in _code(roles):
+        if code.is_relative_to(workspace):
+            raise BadInput(f"{what} holds {code}, from where code runs unsandboxed. {advice}")
+    if not any(tool.edits or is_command(tool) for tool in role.tools):
+        return
+    for other in roles:
+        # A command could put a link in the place of such a folder.
+        for path in filter(None, [other.workspace, *other.sandbox.read]):
+            if workspace in Path(path).parents and runs_commands(role):
+                raise BadInput(f"{what} holds {path}, which role {other.name!r} is given by name. {advice}")
+        shared = other.workspace and _overlap(workspace, Path(other.workspace))
+        if shared and other.trust_workspace and not role.trust_workspace:
+            raise BadInput(f"{what} is trusted by {other.name!r}. Set trust_workspace for both, or keep them apart.")
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
 def _check_apart(what: str, path: Path, guarded: Sequence[Path], advice: str) -> None:
     for other in guarded:
-        if other.is_relative_to(path) or path.is_relative_to(other):
+        if _overlap(path, other):
             raise BadInput(f"{what} overlaps {other}, which a model must not reach. {advice}")
 
 
@@ -42,11 +62,13 @@ def _installed() -> list[Path]:
     return [path.resolve() for path in (*libraries, *shipped, platformdirs.user_cache_path("acc-ray"))]
 
 
-def _code(role: PinnedRole) -> Iterator[Path]:
-    yield from (Path(entry).resolve() for entry in sys.path)
-    modules = (sys.modules.get((code.path or "").partition(":")[0]) for code in role.code)
-    yield from (Path(file).resolve() for module in modules if (file := getattr(module, "__file__", None)))
-    for server in role.mcps:
+def _code(roles: Sequence[PinnedRole]) -> Iterator[Path]:
+    """The folders that Python imports from, those of the modules that it has loaded, and MCP programs."""
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    folders = {file.rpartition("/")[0] for file in files if isinstance(file, str) and file.startswith("/")}
+    yield from (Path(folder).resolve() for folder in (*sys.path, *folders, tempfile.gettempdir()))
+    for server in (server for role in roles for server in role.mcps):
         if server.cwd:
             yield Path(server.cwd)
-            yield from (path.resolve() for word in server.command if (path := Path(server.cwd, word[:255])).is_file())
+            paths = (Path(server.cwd, word) for word in server.command if len(word.encode()) < 256)
+            yield from (path.resolve() for path in paths if path.is_file())

@@ -14,6 +14,7 @@ from acc_ray.core.prompts import RawCall
 from acc_ray.core.roles import READ_RESULT, PinnedRole, ToolSpec
 from acc_ray.core.text_calls import MAX_CALLS_PER_REPLY
 from acc_ray.core.values import Json, JsonObject, parse_json
+from acc_ray.governance.secrets import label_in
 from acc_ray.tools.builtin.catalog import builtin_tools
 from acc_ray.tools.code import Loader
 from acc_ray.tools.function import FunctionTool, dump, validate
@@ -50,6 +51,10 @@ class Servers:
 
         return RemoteTool(spec, self._connections.setdefault(server.digest, Connection(server)))
 
+    def keep_only(self, servers: Sequence[McpServer]) -> None:
+        for digest in self._connections.keys() - {server.digest for server in servers}:
+            self._connections[digest].retire()
+
     async def close(self) -> None:
         for connection in self._connections.values():
             await connection.close()
@@ -58,6 +63,7 @@ class Servers:
 class Toolbox:
     def __init__(self, role: PinnedRole, roots: Sequence[str], load: Loader, servers: Servers, reader: AnyTool) -> None:
         self._role = role
+        servers.keep_only(role.mcps)
         self.workspace = Workspace(role.workspace) if role.workspace else None
         try:
             functions = builtin_tools(role, [spec.name for spec in role.tools if spec.is_builtin])
@@ -105,6 +111,11 @@ class Toolbox:
             return args, problem
         if raw.tool not in self.tools:
             return args, f"there is no tool {raw.tool!r}. {suggest(raw.tool[:64], self._role.tool_named)}"
+        if (label := label_in(text)) and self._role.tool_named.get(
+            raw.tool, self.tools[raw.tool].spec
+        ).effect != "read":
+            advice = "Leave it out. To change a file that holds it, use fs_edit on the other passages."
+            return args, f"{label} only stands for a hidden value, and would be written in its place. {advice}"
         try:
             return self.tools[raw.tool].coerce(text), ""
         except ValueError as error:

@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import re
 import secrets
 import stat
 from collections.abc import AsyncIterator, Iterator
@@ -14,6 +15,7 @@ from acc_ray.core.errors import ToolError
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_DEPTH = 64
+_DRAFT = re.compile(r"\.acc-[0-9a-f]{12}")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -21,7 +23,8 @@ def normal(path: str) -> str:
     """The one spelling of a path, which is what rules and reviewers see. Raises ValueError."""
     pure = PurePosixPath(path)
     if pure.is_absolute() or ".." in pure.parts or "\0" in path or len(pure.parts) > MAX_DEPTH:
-        raise ValueError("give a relative path inside the workspace, with no leading slash and no `..` in it")
+        example = f", such as {pure.name!r:.80}" if pure.name.strip(".") else ""
+        raise ValueError(f"give a relative path inside the workspace{example}")
     return str(pure)
 
 
@@ -43,7 +46,11 @@ class Workspace:
 
     def entries(self, path: str) -> list[tuple[str, os.stat_result]]:
         with _explained(path), self._parent(f"{path}/-") as (folder, _), os.scandir(folder) as found:
-            return sorted((entry.name, entry.stat(follow_symlinks=False)) for entry in found)
+            entries = []
+            for entry in found:
+                with suppress(FileNotFoundError):  # another task has just removed it
+                    entries += [] if _DRAFT.fullmatch(entry.name) else [(entry.name, entry.stat(follow_symlinks=False))]
+            return sorted(entries)
 
     def files(self, path: str) -> Iterator[str]:
         """The plain files at or under a path, Git's own aside."""
@@ -67,19 +74,25 @@ class Workspace:
         return None, 0
 
     def store(self, path: str, content: bytes | None, mode: int | None = None) -> None:
-        """Replace a file whole or not at all, or with None remove it. By default it keeps its mode."""
+        """Replace a file whole or not at all, or with None remove it. By default it keeps its mode and owner."""
         with _explained(path), self._parent(path, create=True) as (folder, name):
             if content is None:
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=folder)
                 return
+            owner = (-1, -1)
             with suppress(FileNotFoundError):
-                mode = os.lstat(name, dir_fd=folder).st_mode if mode is None else mode
+                old = os.lstat(name, dir_fd=folder)
+                if mode is None and not old.st_mode & 0o222:
+                    raise ValueError("it is read-only")
+                mode, owner = old.st_mode if mode is None else mode, (old.st_uid, old.st_gid)
             draft = f".acc-{secrets.token_hex(6)}"
             try:
                 with os.fdopen(
                     os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"
                 ) as file:
+                    with suppress(OSError):  # only root may give a file away
+                        os.fchown(file.fileno(), *owner)
                     if mode is not None:
                         os.fchmod(file.fileno(), mode & 0o777)
                     file.write(content)
@@ -109,6 +122,8 @@ class Workspace:
         *folders, name = normal(path).split("/")
         folder = os.open(self.root, _FOLDER)
         try:
+            if Path(f"/proc/self/fd/{folder}").readlink() != self.root:
+                raise ValueError("the workspace has become a link to another place")
             for step in folders:
                 if create:
                     with suppress(FileExistsError):

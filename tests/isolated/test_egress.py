@@ -106,6 +106,16 @@ def test_a_page_that_is_huge_slow_or_binary_is_refused(fetcher, docs, monkeypatc
         assert message in fetch(f"http://docs.test/{path}")
 
 
+def test_no_page_takes_long_to_read(fetcher, docs):
+    html = {"Content-Type": "text/html"}
+    docs.pages = {f"/{n}": (200, html, piece * 500_000) for n, piece in enumerate([b"<div>", b"<a", b"<!--", b"<svg "])}
+    docs.pages["/odd"] = (200, {"Content-Type": "text/plain; charset=punycode"}, b"a" * 10**6)
+    docs.pages["/meta"] = (200, html, b'<meta charset="iso-8859-1">caf\xe9')
+    fetch = fetcher()
+    assert not any(fetch(f"http://docs.test/{n}").startswith("Error") for n in range(4))
+    assert ("unknown encoding" in fetch("http://docs.test/odd"), fetch("http://docs.test/meta")) == (True, "café")
+
+
 def test_an_entry_that_can_match_nothing_is_refused(start):
     with pytest.raises(acc.BadInput, match="can match nothing"):
         start("http_fetch", destinations=["https://docs.test/"])

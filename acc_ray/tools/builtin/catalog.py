@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from acc_ray.core.roles import PinnedRole, Role
+from acc_ray.core.roles import PinnedRole, Role, ToolSpec
 from acc_ray.tools.tool import AnyTool, Tool
 from acc_ray.tools.workspace import Workspace
 
@@ -16,8 +16,12 @@ FETCH = "http_fetch"
 BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH)
 
 
+def is_command(tool: ToolSpec | None) -> bool:
+    return tool is not None and tool.name in COMMANDS and tool.is_builtin
+
+
 def runs_commands(role: PinnedRole) -> bool:
-    return any(tool.is_builtin and tool.name in COMMANDS for tool in role.tools)
+    return any(map(is_command, role.tools))
 
 
 def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, AnyTool]:
@@ -29,7 +33,7 @@ def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, 
         from acc_ray.tools.builtin.files import Files
 
         assert root
-        files = Files(Workspace(root))
+        files = Files(Workspace(root), role.pii.kinds if role.pii.input == "redact" else ())
         for name in wanted:
             edit = {"effect": "edit", "edits": "path", "idempotent": name == "fs_write"}
             read = {"effect": "read", "untrusted_output": taints and name != "stat_path"}
@@ -39,6 +43,7 @@ def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, 
 
         commands = Commands(root, role.sandbox)
         options = {"effect": "write", "risk": "medium", "untrusted_output": taints}
+        options["timeout"] = role.sandbox.seconds + 60  # the sandbox stops it first, and then the outcome is known
         where = "It runs in the workspace." if root else "No file that it writes is kept."
         for name in wanted:
             declared.append((commands, name, options | {"description": f"{getattr(commands, name).__doc__} {where}"}))

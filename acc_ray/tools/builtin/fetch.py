@@ -12,7 +12,8 @@ from yarl import URL
 
 from acc_ray.core.errors import ToolError
 from acc_ray.core.hosts import is_listed, may_connect, place_of
-from acc_ray.tools.builtin.pages import readable
+from acc_ray.governance.secrets import mask
+from acc_ray.tools.builtin.pages import text_of
 
 MAX_BYTES = 5 * 2**20
 MAX_REDIRECTS = 5
@@ -85,10 +86,4 @@ async def _text(response: aiohttp.ClientResponse) -> str:
         body += piece
         if len(body) > MAX_BYTES:
             raise ToolError(f"The page is over the limit of {MAX_BYTES:,} bytes.")
-    try:
-        text = body.decode(response.charset or "utf-8", errors="replace")
-    except LookupError:
-        raise ToolError(f"The page is in an unknown encoding, {response.charset!r:.40}.") from None
-    if "\0" in text:
-        raise ToolError(f"It is not text, but {response.content_type!r:.80}.")
-    return await asyncio.to_thread(readable, text) if response.content_type == "text/html" else text
+    return mask(await asyncio.to_thread(text_of, bytes(body), response.content_type, response.charset))

@@ -1,9 +1,10 @@
 """Files and search inside a workspace. The docstrings are what the model reads."""
 
+import re
 import stat
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from itertools import islice
@@ -14,6 +15,7 @@ from pydantic import AfterValidator, Field
 
 from acc_ray.core.display import clock
 from acc_ray.core.errors import ToolError
+from acc_ray.core.pii import kinds_in
 from acc_ray.governance.secrets import mask
 from acc_ray.tools.workspace import MAX_FILE_BYTES, Workspace, normal
 
@@ -25,8 +27,8 @@ Lines = Annotated[int, Field(ge=1, le=10_000)]
 
 
 class Files:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, workspace: Workspace, redacted: Sequence[str]) -> None:
+        self._workspace, self._redacted = workspace, redacted
 
     def fs_read(self, path: Path) -> str:
         """Read a text file."""
@@ -47,6 +49,10 @@ class Files:
         """Create a text file, or replace all of one."""
         if len(encoded := content.encode()) > MAX_FILE_BYTES:
             raise ToolError(f"{path}: the content is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        labelled = [kind for kind in self._redacted if f"<{kind.upper()}>" in content]
+        if labelled and kinds_in((self._workspace.load(path)[0] or b"").decode(errors="replace"), labelled):
+            advice = "Use fs_edit on the other passages, or write to a new file."
+            raise ToolError(f"{path}: labels would take the place of personal data that you cannot see. {advice}")
         self._workspace.store(path, encoded)
         return f"Wrote {len(encoded):,} bytes to {path}."
 
@@ -84,8 +90,9 @@ class Files:
         options.log_errors = False
         try:
             search = re2.compile(f"(?m){pattern}", options).search  # its time is linear, whatever the pattern
-        except re2.error as error:
-            raise ToolError(f"{pattern!r} is not an RE2 pattern: {error}") from None
+        except re2.error:
+            advice = "Put a backslash before a bracket that is meant as text. There is no look-around."
+            raise ToolError(f"{pattern!r} is not an RE2 pattern. {advice}") from None
 
         def found() -> Iterator[str]:
             unread = 0
@@ -110,11 +117,14 @@ class Files:
 
     def _matching(self, path: str, pattern: str) -> Iterator[str]:
         deadline = time.monotonic() + SEARCH_SECONDS
+        braces = re.fullmatch(r"([^{]*)\{([^}]*)\}(.*)", pattern)
+        patterns = [braces[1] + each + braces[3] for each in braces[2].split(",")] if braces else [pattern]
+        forms = {form for each in patterns for form in (each, each.replace("**/", ""))}
         for name in self._workspace.files(path):
             if time.monotonic() > deadline:
                 raise ToolError(f"The search took over {SEARCH_SECONDS} s. Search a smaller folder.")
             tails = (name, name.removeprefix(f"{path}/"), name.rpartition("/")[2])
-            if any(fnmatch(tail, form) for tail in tails for form in {pattern, pattern.replace("**/", "")}):
+            if any(fnmatch(tail, form) for tail in tails for form in forms):
                 yield name
 
 

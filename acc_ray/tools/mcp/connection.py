@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from typing import TextIO
 
 import httpx2
@@ -21,35 +21,65 @@ from acc_ray.core.mcp import McpServer
 from acc_ray.core.values import JsonObject
 from acc_ray.governance import secrets
 from acc_ray.models.endpoint import CONNECT_TIMEOUT, proxy_for
+from acc_ray.tools.oversized import MAX_RESULT_BYTES
 
 ANSWER_SECONDS = 30  # to start, and to list its tools
 MAX_TOOLS = 1000
 log = logging.getLogger(__name__)
 
 
+class _Link:
+    """The SDK wants one task to enter and leave its client, and cancels that task when the transport fails."""
+
+    def __init__(self, client: AbstractAsyncContextManager[mcp.Client]) -> None:
+        self.opened: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
+        self.users, self.retired = 0, False
+        self._done = asyncio.Event()
+        self.holder = asyncio.create_task(self._hold(client))
+
+    def end_if_unused(self) -> None:
+        if self.retired and not self.users:
+            self._done.set() if self.opened.done() else self.holder.cancel()
+
+    async def _hold(self, client: AbstractAsyncContextManager[mcp.Client]) -> None:
+        try:
+            async with client as entered:
+                self.opened.set_result(entered)
+                await self._done.wait()
+        except Exception as error:  # noqa: BLE001 - it goes to whoever waits
+            if not self.opened.done():
+                self.opened.set_exception(error)
+                self.opened.exception()  # nobody may be waiting any more
+
+
 class Connection:
     def __init__(self, server: McpServer) -> None:
         self.server = server
-        self._opening: asyncio.Future[mcp.Client] | None = None
-        self._holders: dict[asyncio.Future[mcp.Client], tuple[asyncio.Task[None], asyncio.Event]] = {}
+        self._link: _Link | None = None
+        self._holders: set[asyncio.Task[None]] = set()
         self._said: deque[str] = deque(maxlen=3)
 
-    async def offered(self) -> tuple[mcp.Client, dict[str, Offered]]:
-        """The tools as they are now, on a connection that has just worked. Raises ToolError."""
-        for is_last in (not (self._opening and self._opening.done()), True):
-            opening = self._opening = self._opening or self._open()
-            try:
-                async with asyncio.timeout(ANSWER_SECONDS):
-                    client = await asyncio.shield(opening)
-                    return client, await _all_tools(client)
-            except Exception as error:  # noqa: BLE001 - the SDK passes on those of its transports
-                self._drop(opening)
-                if is_last:
+    @asynccontextmanager
+    async def checked(self) -> AsyncIterator[tuple[mcp.Client, dict[str, Offered]]]:
+        """A client that has just worked, and the tools as they are now. Raises ToolError."""
+        if unset := [name for name in self.server.secret_names if not secrets.read(name)]:
+            raise ToolError(f"MCP server {self.server.name!r} needs the secret {unset[0]}, which is not set.")
+        for may_be_stale in (self._link is not None and self._link.opened.done(), False):
+            with self._using() as link:
+                try:
+                    async with asyncio.timeout(ANSWER_SECONDS):
+                        client = await asyncio.shield(link.opened)
+                        tools = await _all_tools(client)
+                except Exception as error:  # noqa: BLE001 - the SDK passes on those of its transports
+                    link.retired = True
+                    if may_be_stale:
+                        continue
                     said = f" It said: {' '.join(self._said)}" if self._said else ""
                     raise ToolError(
                         f"MCP server {self.server.name!r} does not answer: {_cause(error)}.{said}"
                     ) from None
-        raise AssertionError("the last try returns or raises")
+                yield client, tools
+                return
 
     async def call(self, client: mcp.Client, name: str, arguments: JsonObject) -> CallToolResult:
         try:
@@ -59,46 +89,35 @@ class Connection:
                 raise ToolError(f"MCP server {self.server.name!r} refused the call: {error}") from None
             raise OutcomeUnknown(f"MCP server {self.server.name!r} gave no result: {_cause(error)}.") from None
 
+    def retire(self) -> None:
+        """Calls in flight finish first. A later one connects afresh."""
+        if self._link:
+            self._link.retired = True
+            self._link.end_if_unused()
+
     async def close(self) -> None:
-        holders = [holder for holder, _ in self._holders.values()]
-        for opening in [*self._holders]:
-            self._drop(opening)
-        await asyncio.gather(*holders, return_exceptions=True)
+        self.retire()
+        if self._holders:
+            await asyncio.wait(self._holders, timeout=10)
 
-    def _open(self) -> asyncio.Future[mcp.Client]:
-        """The SDK wants one task to enter and leave its client, and cancels that task when the transport fails."""
-        opening: asyncio.Future[mcp.Client] = asyncio.get_running_loop().create_future()
-        dropped = asyncio.Event()
-
-        async def hold() -> None:
-            try:
-                async with self._client() as client:
-                    opening.set_result(client)
-                    await dropped.wait()
-            except (Exception, asyncio.CancelledError) as error:  # noqa: BLE001 - it goes to whoever waits
-                if not opening.done():
-                    opening.set_exception(error if isinstance(error, Exception) else TimeoutError())
-                    opening.exception()  # nobody may be waiting any more
-            finally:
-                del self._holders[opening]
-
-        self._said.clear()
-        self._holders[opening] = asyncio.create_task(hold()), dropped
-        return opening
-
-    def _drop(self, opening: asyncio.Future[mcp.Client]) -> None:
-        if self._opening is opening:
-            self._opening = None
-        if opening in self._holders:
-            holder, dropped = self._holders[opening]
-            dropped.set() if opening.done() else holder.cancel()
+    @contextmanager
+    def _using(self) -> Iterator[_Link]:
+        if (link := self._link) is None or link.retired:
+            self._said.clear()
+            link = self._link = _Link(self._client())
+            self._holders.add(link.holder)
+            link.holder.add_done_callback(self._holders.discard)
+        link.users += 1
+        try:
+            yield link
+        finally:
+            link.users -= 1
+            link.end_if_unused()
 
     @asynccontextmanager
     async def _client(self) -> AsyncIterator[mcp.Client]:
         server = self.server
         given = {name: secrets.read(name) or "" for name in server.secret_names}
-        if unset := [name for name, value in given.items() if not value]:
-            raise ToolError(secrets.missing(unset[0]).rstrip("."))
         async with AsyncExitStack() as stack:
             if server.url:
                 http = httpx2.AsyncClient(
@@ -109,7 +128,9 @@ class Connection:
                     mounts={} if proxy_for(server.url) else {"all://" + httpx2.URL(server.url).host: None},
                 )
                 await stack.enter_async_context(http)
-                transport = streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
+                transport = streamable_http_client(
+                    server.url, http_client=http, keep_open_on_network_error=True, max_sse_event_size=MAX_RESULT_BYTES
+                )
             else:
                 program, *words = server.command
                 start = mcp.StdioServerParameters(command=program, args=words, env=server.env | given, cwd=server.cwd)
@@ -119,7 +140,8 @@ class Connection:
     async def _note_refusal(self, response: httpx2.Response) -> None:
         """The SDK's errors leave the status out."""
         if response.is_error:
-            hint = " Check token_env." if response.status_code in (401, 403) else ""
+            hints = {401: " Check token_env.", 403: " Check token_env.", 404: " Most such URLs end in /mcp."}
+            hint = hints.get(response.status_code, "")
             self._said.clear()
             self._said.append(f"{response.status_code} {response.reason_phrase}.{hint}")
 

@@ -11,7 +11,7 @@ from mcp import types
 from acc_ray.core.errors import BadInput, ToolError, suggest
 from acc_ray.core.mcp import McpServer, McpTool, local_name
 from acc_ray.core.roles import Code, ToolSpec
-from acc_ray.core.values import Json, JsonObject, as_text, digest_of, parse_json
+from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 from acc_ray.tools.json_schema import checker, coerced
 from acc_ray.tools.mcp.connection import Connection
 from acc_ray.tools.tool import Context
@@ -23,7 +23,8 @@ def discover(server: McpServer) -> list[ToolSpec]:
     async def ask() -> dict[str, types.Tool]:
         connection = Connection(server)
         try:
-            return (await connection.offered())[1]
+            async with connection.checked() as (_, offered):
+                return offered
         finally:
             await connection.close()
 
@@ -59,13 +60,15 @@ class RemoteTool:
 
     async def run(self, arguments: dict[str, Any], context: Callable[[], Context], pool: Executor) -> str:
         # Asking first also keeps a server that died while idle from casting doubt on a call that was never sent.
-        client, offered = await self._connection.offered()
         assert self.spec.code and self.spec.code.remote
-        now = offered.get(self.spec.code.remote)
-        pinned = digest_of([self.spec.description, self.spec.parameters])
-        if now is None or digest_of([now.description or "", now.input_schema]) != pinned:
-            raise ToolError(f"Not run: the server has changed {self.spec.name}. An operator must run `acc up`.")
-        result = await self._connection.call(client, now.name, arguments)
+        async with self._connection.checked() as (client, offered):
+            now = offered.get(self.spec.code.remote)
+            if now is None or (now.description or "", now.input_schema) != (
+                self.spec.description,
+                self.spec.parameters,
+            ):
+                raise ToolError(f"Not run: the server has changed {self.spec.name}. An operator must run `acc up`.")
+            result = await self._connection.call(client, now.name, arguments)
         text = "\n".join(map(_text, result.content)) or as_text(result.structured_content or "")
         if result.is_error:
             raise ToolError(text)
@@ -73,7 +76,7 @@ class RemoteTool:
 
     @cached_property
     def _check(self) -> Callable[[Json], None]:
-        return checker(self.spec.parameters)
+        return checker(self.spec.parameters, foreign=True)
 
 
 def _text(block: types.ContentBlock) -> str:

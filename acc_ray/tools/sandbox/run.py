@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from subprocess import PIPE
 
@@ -31,10 +32,18 @@ class Finished:
 
 
 def readable(limits: Sandbox) -> list[Path]:
+    return [path for path in (*_system_paths(), *map(Path, limits.read)) if path.exists()]
+
+
+@cache
+def _system_paths() -> list[Path]:
     """Programs and libraries, but not whole prefixes: images keep projects and homes under /usr and beside a venv."""
     prefixes = ("/", "/usr", "/usr/local", sys.prefix, sys.base_prefix)
-    paths = [Path(prefix, name) for prefix in prefixes for name in _PROGRAM_FOLDERS]
-    return [path for path in (*paths, *map(Path, (*_SYSTEM_FILES.split(), *limits.read))) if path.exists()]
+    paths = [
+        *(Path(prefix, name) for prefix in prefixes for name in _PROGRAM_FOLDERS),
+        *map(Path, _SYSTEM_FILES.split()),
+    ]
+    return [*{path.resolve() for path in paths if path.exists()}]
 
 
 def landlock_abi() -> int:
@@ -45,20 +54,19 @@ def landlock_abi() -> int:
 async def run(interpreter: list[str], script: str, workspace: Path | None, limits: Sandbox) -> Finished:
     """The script can write in the workspace, and in a folder of its own that goes when it ends."""
     orders = _guards() | limits.model_dump(exclude={"read"})
-    scratch = tempfile.TemporaryDirectory(prefix="acc-sandbox-", ignore_cleanup_errors=True)
-    try:
-        own = Path(scratch.name).resolve()
-        (own / ".script").write_text(script, encoding="utf-8")
-        orders |= {
+    own = Path(tempfile.mkdtemp(prefix="acc-sandbox-")).resolve()  # the warden removes it
+    (own / ".script").write_text(script, encoding="utf-8")
+    return await _supervised(
+        orders
+        | {
             "command": [*interpreter, str(own / ".script")],
             "environment": _environment(own),
             "folder": str(workspace or own),
+            "scratch": str(own),
             "readable": [*map(str, readable(limits))],
             "writable": [os.devnull, str(own), str(workspace or own)],
         }
-        return await _supervised(orders)
-    finally:
-        await asyncio.to_thread(scratch.cleanup)
+    )
 
 
 def _guards() -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ _HARMLESS = """
     pipe pipe2 sendfile splice tee copy_file_range fadvise64 readahead fsync fdatasync ftruncate flock
     stat fstat lstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat getdents
     getdents64 getcwd chdir fchdir umask mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 link linkat
-    symlink symlinkat brk mmap munmap mremap mprotect madvise msync mincore membarrier mbind get_mempolicy
+    symlink symlinkat brk munmap mremap mprotect madvise msync mincore membarrier mbind get_mempolicy
     execve execveat fork vfork exit exit_group wait4 waitid set_tid_address set_robust_list rseq arch_prctl prctl futex
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigsuspend rt_sigpending rt_sigtimedwait sigaltstack signalfd4 pause
     restart_syscall poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
@@ -86,6 +87,8 @@ def _rules(landlock_abi: int) -> Iterator[tuple[int, str, list[Test]]]:
     yield from ((ALLOW, "fcntl", [(1, _INT, command)]) for command in _FCNTL)
     yield from ((ALLOW, "ioctl", [(1, _INT, request)]) for request in _IOCTL)
     yield from ((ALLOW, name, [(0, _INT, 0)]) for name in ("prlimit64", "sched_setaffinity"))  # for itself alone
+    # Memory that is both shared and anonymous would escape every count.
+    yield from ((ALLOW, "mmap", [(3, flag, 0)]) for flag in (mmap.MAP_SHARED, mmap.MAP_ANONYMOUS))
     yield ALLOW, "clone", [(0, _NEW_NAMESPACE_OR_UNTRACED, 0)]
     # A pipe between its own processes. A datagram pair could be aimed at any named socket.
     for kind in (socket.SOCK_STREAM, socket.SOCK_SEQPACKET):

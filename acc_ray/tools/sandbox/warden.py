@@ -30,6 +30,7 @@ class Orders:
     command: list[str]
     environment: dict[str, str]
     folder: str
+    scratch: str
     readable: list[str]
     writable: list[str]
     landlock_abi: int
@@ -66,7 +67,9 @@ def confine(orders: Orders) -> int:
     ruleset = call("syscall", LANDLOCK_CREATE, struct.pack("Q", every_right), 8, 0)
     for paths, rights in ((orders.readable, MAY_READ), (orders.writable, every_right & ~MAY_MAKE_DEVICES)):
         for path in paths:
-            rule = struct.pack("=Qi", rights if os.path.isdir(path) else rights & FOR_FILES, os.open(path, os.O_PATH))
+            if os.readlink(f"/proc/self/fd/{(opened := os.open(path, os.O_PATH))}") != path:
+                raise OSError(f"{path} has become a link to another place")
+            rule = struct.pack("=Qi", rights if os.path.isdir(path) else rights & FOR_FILES, opened)
             call("syscall", LANDLOCK_ADD, ruleset, 1, rule, 0)
     call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     call("syscall", orders.numbers["capset"], struct.pack("Ii", 0x20080522, 0), bytes(24))  # root keeps no privilege
@@ -103,13 +106,25 @@ def start(orders: Orders, output: int) -> tuple[int, int]:
     return pid, struct.unpack("i", passed[0][2])[0]
 
 
-def status_of(task: int) -> dict[str, int]:
+def figures_of(task: int, name: str = "status") -> dict[str, int]:
     try:
-        with open(f"/proc/{task}/status", "rb") as file:
-            fields = [line.split() for line in file if line.startswith((b"Tgid", b"TracerPid", b"RssAnon", b"RssShm"))]
+        with open(f"/proc/{task}/{name}", "rb") as file:
+            fields = [
+                line.split() for line in file if line.startswith((b"Tgid", b"TracerPid", b"RssAnon", b"Pss_Anon"))
+            ]
     except OSError:
         return {}
     return {field[0].decode().rstrip(":"): int(field[1]) for field in fields}
+
+
+def remove(scratch: str) -> None:
+    """Whatever the command left there, at any depth and with any mode. These programs follow no link inside it."""
+    try:
+        os.unlink(f"{scratch}/.script")
+        os.rmdir(scratch)
+    except OSError:
+        script = 'exec >/dev/null 2>&1; chmod -R u+rwx "$0"; rm -rf "$0"'
+        os.spawnve(os.P_WAIT, "/bin/sh", ["sh", "-c", script, scratch], {"PATH": "/usr/bin:/bin"})
 
 
 class Warden:
@@ -171,8 +186,11 @@ class Warden:
         return self.code
 
     def measure_memory(self) -> None:
-        held = {s["Tgid"]: s["RssAnon"] + s["RssShmem"] for s in map(status_of, self.live) if "RssAnon" in s}
-        if sum(held.values()) > self.orders.memory_mb << 10:
+        most = self.orders.memory_mb << 10
+        held = {each["Tgid"]: each["RssAnon"] for each in map(figures_of, self.live) if "RssAnon" in each}
+        # The quick figure counts a page once for each fork that shares it. The exact one is slow.
+        exact = (figures_of(task, "smaps_rollup").get("Pss_Anon", quick) for task, quick in held.items())
+        if sum(held.values()) > most and sum(exact) > most:
             raise Stop("memory_mb")
 
     def collect(self) -> bool:
@@ -193,7 +211,7 @@ class Warden:
                 libc.kill(task, _signal.SIGKILL)
 
     def is_ours(self, task: int) -> bool:
-        return status_of(task).get("TracerPid") == os.getpid()
+        return figures_of(task).get("TracerPid") == os.getpid()
 
     def answer(self) -> None:
         notice = ctypes.create_string_buffer(80)
@@ -241,9 +259,7 @@ class Warden:
             os.close(file)
 
 
-def main() -> None:
-    orders = Orders()
-    vars(orders).update(marshal.load(sys.stdin.buffer))
+def supervise(orders: Orders) -> tuple[bytes, int | None, str | None]:
     try:
         warden = Warden(orders)
     except OSError as error:
@@ -258,7 +274,17 @@ def main() -> None:
             pass
     except Stop as stop:
         limit = stop.args[0]
-    sys.stdout.buffer.write(marshal.dumps((bytes(warden.output[: orders.output_bytes]), warden.code, limit)))
+    return bytes(warden.output[: orders.output_bytes]), warden.code, limit
+
+
+def main() -> None:
+    orders = Orders()
+    vars(orders).update(marshal.load(sys.stdin.buffer))
+    try:
+        report = supervise(orders)
+    finally:
+        remove(orders.scratch)
+    sys.stdout.buffer.write(marshal.dumps(report))
     sys.stdout.flush()
     os._exit(0)
 
