@@ -22,7 +22,8 @@ from acc_ray.tools.workspace import MAX_FILE_BYTES, Workspace, normal
 MAX_FOUND = 1000
 MAX_LINE_CHARS = 300
 SEARCH_SECONDS = 20
-Path = Annotated[str, AfterValidator(normal)]
+# Under a schema, the pattern keeps a small model from making up an absolute path.
+Path = Annotated[str, AfterValidator(normal), Field(json_schema_extra={"pattern": '^[^/"][^"]*$'})]
 Lines = Annotated[int, Field(ge=1, le=10_000)]
 
 
