@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from acc_ray.core.errors import OutcomeUnknown as OutcomeUnknown
     from acc_ray.core.mcp import McpServer as McpServer
     from acc_ray.core.mcp import McpTool as McpTool
+    from acc_ray.core.memories import Index as Index
     from acc_ray.core.models import Model as Model
     from acc_ray.core.pii import Pii as Pii
     from acc_ray.core.results import Result as Result
@@ -43,6 +44,7 @@ _NAMES_IN = {
     "client.task": ["Task", "TaskError", "TaskWaiting"],
     "core.errors": ["AccError", "BadInput", "NotFound", "NotRunning", "OutcomeUnknown"],
     "core.mcp": ["McpServer", "McpTool"],
+    "core.memories": ["Index"],
     "core.models": ["Model"],
     "core.pii": ["Pii"],
     "core.results": ["Result"],

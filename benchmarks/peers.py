@@ -30,6 +30,7 @@ os.environ.update(  # No telemetry, trace uploads or version checks. Set before 
     CREWAI_TRACING_ENABLED="false",
     ENABLE_INSTRUMENTATION="false",
     LANGSMITH_TRACING="false",
+    ORT_DISABLE_TELEMETRY="1",
     OTEL_SDK_DISABLED="true",
     PYDANTIC_AI_NO_BANNER="1",
 )
@@ -75,14 +76,14 @@ class Setup:
 
 
 @asynccontextmanager
-async def acc_ray(s: Setup) -> AsyncIterator[Run]:
+async def acc_ray(s: Setup, memory: bool = False) -> AsyncIterator[Run]:
     """With its defaults: the journal synced at every commit, and the gate on."""
     import psutil
 
     import acc_ray as acc
 
     s.imported()
-    role = acc.Role("bench", tools=[acc.tool(effect="read")(s.tool)], memory=False, replicas=s.replicas)
+    role = acc.Role("bench", tools=[acc.tool(effect="read")(s.tool)], memory=memory, replicas=s.replicas)
     model = acc.Model("openai_compat", model=MODEL, base_url=s.url)
     with acc.start("bench", [role], model, home=s.db.parent / "home", config=os.devnull) as team:
         family = psutil.Process().children(recursive=True)  # the launcher, all of Ray and every actor
@@ -90,7 +91,9 @@ async def acc_ray(s: Setup) -> AsyncIterator[Run]:
         s.cpu_seconds = lambda: time.process_time() + sum(sum(process.cpu_times()[:2]) for process in family)
 
         async def run(task: str, prompt: str | None) -> str:
-            return str((await team.arun("bench", prompt, id=task)).output)
+            result = await team.arun("bench", prompt, id=task)
+            assert not result.memory_error, result.memory_error
+            return str(result.output)
 
         yield run
     assert team.verify().ok
@@ -144,7 +147,7 @@ async def raw_openai_sdk(s: Setup) -> AsyncIterator[Run]:
 
 
 @asynccontextmanager
-async def langgraph(s: Setup, durable: bool = False) -> AsyncIterator[Run]:
+async def langgraph(s: Setup, durable: bool = False, memory: bool = False) -> AsyncIterator[Run]:
     from langchain_core.tools import tool
     from langchain_openai import ChatOpenAI
     from langgraph.graph import END, START, MessagesState, StateGraph
@@ -172,11 +175,58 @@ async def langgraph(s: Setup, durable: bool = False) -> AsyncIterator[Run]:
             options = {"config": {"configurable": {"thread_id": task}}, "durability": "sync"} if durable else {}
             return str((await graph.ainvoke(start, **options))["messages"][-1].content)
 
-        if durable:
+        if memory:
+            async with AsyncSqliteSaver.from_conn_string(str(s.db)) as saver, minilm_store(s) as store:
+                yield partial(with_recall, builder.compile(checkpointer=saver, store=store), store)
+        elif durable:
             async with AsyncSqliteSaver.from_conn_string(str(s.db)) as saver:
                 yield partial(run, builder.compile(checkpointer=saver))
         else:
             yield partial(run, builder.compile())
+
+
+@asynccontextmanager
+async def minilm_store(s: Setup) -> AsyncIterator[Any]:
+    """LangGraph's SQLite store on acc-ray's embedder, on both cores, and with an input embedded once as there."""
+    from functools import cache
+
+    import numpy as np
+    import onnxruntime
+    from langgraph.store.sqlite.aio import AsyncSqliteStore
+    from tokenizers import Tokenizer
+
+    folder, options = Path(os.environ["MINILM"]), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    network, tokenizer = (
+        onnxruntime.InferenceSession(folder / "model_quantized.onnx", options),
+        Tokenizer.from_file(str(folder / "tokenizer.json")),
+    )
+    tokenizer.padding = None
+    tokenizer = tokenizer.compile()
+
+    @cache
+    def vector(text: str) -> list[float]:
+        ids = np.array([[*tokenizer.encode(text).ids]])
+        given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return network.run(None, given)[0][0].mean(axis=0).tolist()
+
+    async def embed(texts: list[str]) -> list[list[float]]:
+        return await asyncio.to_thread(lambda: [*map(vector, texts)])
+
+    index = {"dims": 384, "embed": embed, "fields": ["input"]}
+    async with AsyncSqliteStore.from_conn_string(str(s.db.with_name("store.db")), index=index) as store:
+        await store.setup()
+        await store.conn.execute("PRAGMA journal_mode=WAL")
+        yield store
+
+
+async def with_recall(graph: Any, store: Any, task: str, prompt: str) -> str:
+    """Around the graph, not as two more nodes, which would each cost it a checkpoint."""
+    found = await store.asearch(("bench",), query=prompt, limit=5)
+    messages = [("user", json.dumps([item.value for item in found])), ("assistant", "Noted."), ("user", prompt)]
+    state = await graph.ainvoke({"messages": messages}, {"configurable": {"thread_id": task}}, durability="sync")
+    await store.aput(("bench",), task, {"input": prompt, "answer": (answer := str(state["messages"][-1].content))})
+    return answer
 
 
 @asynccontextmanager
@@ -314,6 +364,8 @@ async def crewai(s: Setup) -> AsyncIterator[Run]:
 # name -> (distributions whose versions are reported, peer)
 PEERS: dict[str, tuple[str, Callable[[Setup], AbstractAsyncContextManager[Run]]]] = {
     "acc-ray": ("acc-ray ray", acc_ray),
+    "acc-ray-memory": ("acc-ray ray", partial(acc_ray, memory=True)),
+    "langgraph-memory": ("langgraph langgraph-checkpoint-sqlite", partial(langgraph, durable=True, memory=True)),
     "raw-aiohttp": ("aiohttp", raw_aiohttp),
     "raw-openai-sdk": ("openai", raw_openai_sdk),
     "langgraph": ("langgraph", langgraph),

@@ -1,15 +1,19 @@
 import os
+import sys
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import hypothesis
 import pytest
-from helpers import ChatServer, missing
+from harness import free_port
+from helpers import ChatServer, missing, serving
 from shop import Shop
 
 import acc_ray as acc
 from acc_ray.core.errors import ModelError
 from acc_ray.governance import secrets
-from acc_ray.models.embedded.files import prepare
+from acc_ray.models.embedded.files import embedder_files, prepare
 from acc_ray.runtime.cluster import Cluster
 from acc_ray.tools.sandbox.run import landlock_abi
 
@@ -45,9 +49,11 @@ def start(model, home):
     """Starts an in-process collective with one role, "clerk"."""
     with ExitStack() as stack:
 
-        def start(*tools, on=model, headless=False, **role):
-            clerk = acc.Role("clerk", tools=tools, **role)
-            team = acc.testing.start([clerk], on, home=home, headless=headless)
+        def start(*tools, on=model, headless=False, index=None, rebuild_index=False, **role):
+            clerk = acc.Role("clerk", tools=tools, **{"memory": False} | role)
+            team = acc.testing.start(
+                [clerk], on, home=home, headless=headless, index=index, rebuild_index=rebuild_index
+            )
             stack.callback(lambda: team.status().running and team.stop(drain=0))
             return team
 
@@ -94,6 +100,28 @@ def weights():
         return prepare()
     except ModelError as error:
         missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def embedder():
+    try:
+        return embedder_files(download=True)
+    except ModelError as error:
+        missing(str(error))
+
+
+@pytest.fixture
+def remembering(start, embedder):
+    """As `start`, for a role with memory."""
+    return partial(start, memory=True)
+
+
+@pytest.fixture(scope="session")
+def milvus(tmp_path_factory):
+    port, command = free_port(), Path(sys.executable).with_name("milvus-lite")
+    words = [command, "server", "--host", "127.0.0.1", "--port", port, "--data-dir", tmp_path_factory.mktemp("milvus")]
+    with serving(words, port):
+        yield acc.Index("milvus", uri=f"http://127.0.0.1:{port}")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ import pytest
 
 import acc_ray as acc
 from acc_ray.core.models import EMBEDDED_MODEL
+from acc_ray.core.prompts import RECALLED
 from acc_ray.models.embedded.files import SOURCE_FILES
 from acc_ray.runtime.holder import listens
 
@@ -57,6 +58,12 @@ def told(model):
     return [message["content"] for message in model.prompts[-1].messages if message["role"] == "tool"]
 
 
+def recalled(model):
+    """What the model was last shown from the memory."""
+    shown = (m["content"] for m in model.prompts[-1].messages if (m["content"] or "").startswith(RECALLED))
+    return [json.loads(line) for text in shown for line in text.split("\n")[1:]]
+
+
 def waiting(team, input="go", **options):
     with pytest.raises(acc.TaskWaiting) as caught:
         team.run("clerk", input, **options)
@@ -78,7 +85,9 @@ def use(team, model, tool, /, **arguments):
 
 def on_disk(home):
     """Read by another process: closing a file of SQLite's would drop this one's locks on it."""
-    return subprocess.run(["cat", *(path for path in home.rglob("*") if path.is_file())], capture_output=True).stdout
+    return subprocess.run(
+        ["cat", os.devnull, *(path for path in home.rglob("*") if path.is_file())], capture_output=True
+    ).stdout
 
 
 @contextmanager

@@ -55,10 +55,11 @@ def down(drain: Annotated[float, typer.Option(min=0, help="Seconds that running 
 def pull(
     model: Annotated[str | None, typer.Argument(help="A SmolLM2 Instruct repository or folder.")] = None,
     to: Annotated[Path | None, typer.Option(help="Also copy it here, for a machine that is offline.")] = None,
+    embedder: Annotated[bool, typer.Option("--embedder", help="The memory's embedder instead.")] = False,
 ) -> None:
     """Download and convert the embedded model."""
     from acc_ray.config.project import Project
-    from acc_ray.models.embedded.files import prepare
+    from acc_ray.models.embedded.files import copy_to, embedder_files, prepare
 
-    configured = Project.load().embedded_model()
-    say(str(prepare(model or configured, to)))
+    ready = embedder_files(download=True) if embedder else prepare(model or Project.load().embedded_model())
+    say(str(copy_to(ready, to) if to else ready))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from acc_ray.cli import checkpoints, checks, demo, inspect, lifecycle, mcp, onboarding, oversight, work
+from acc_ray.cli import checkpoints, checks, demo, inspect, lifecycle, mcp, memory, onboarding, oversight, work
 from acc_ray.cli.output import note
 from acc_ray.core.errors import AccError, BadInput
 
@@ -49,7 +49,7 @@ def _group(name: str, purpose: str, *commands: Callable[..., None]) -> None:
 
 _add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, work.map_file)
 _add(app, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
-_add(app, oversight.stop, oversight.resume)
+_add(app, memory.feedback, oversight.stop, oversight.resume)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
 app.add_typer(
@@ -64,6 +64,17 @@ _group(
     checkpoints.prune,
 )
 _group("models", "See the agents' models, and fetch the embedded one.", checks.list_models, lifecycle.pull)
+_group(
+    "memory",
+    "Search, teach and erase the memory.",
+    memory.search,
+    memory.remember,
+    memory.ingest,
+    memory.stats,
+    memory.learn,
+    memory.forget,
+    memory.rebuild,
+)
 _group("mcp", "Manage MCP servers.", mcp.add, mcp.list_servers, mcp.test, mcp.remove)
 _group("egress", "See where agents may connect.", checks.check)
 _group("secrets", "See which credentials agents get.", checks.scope)

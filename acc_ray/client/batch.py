@@ -93,6 +93,8 @@ class Batch(Sequence[Result], Displayed):
         return self.finish(concurrency, progress)
 
     def to_rows(self) -> list[JsonObject]:
+        """With feedback as it stands now: `feedback` is the right output, if a person gave another."""
+        verdicts = self._channel.journal.feedback_on([row.task_id for row in self._rows])
         return [
             {
                 "id": row.task_id.removeprefix(f"{self.name}/"),
@@ -103,6 +105,8 @@ class Batch(Sequence[Result], Displayed):
                 "source": result.source,
                 "tokens": result.usage.total_tokens,
                 "task_id": result.task_id,
+                "good": verdicts[row.task_id].good if row.task_id in verdicts else None,
+                "feedback": verdicts[row.task_id].output if row.task_id in verdicts else None,
             }
             for row, result in zip(self._rows, self, strict=True)
         ]

@@ -2,7 +2,7 @@
 
 import atexit
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, TypedDict, Unpack
@@ -13,8 +13,10 @@ from acc_ray.client import oversight
 from acc_ray.client.batch import Batch
 from acc_ray.client.channel import Channel, new_id, operator_name, operator_reason
 from acc_ray.client.checkpoints import Checkpoints
+from acc_ray.client.feedback import give
 from acc_ray.client.follow import Feed, Records
 from acc_ray.client.images import ImageSource, read_images
+from acc_ray.client.memory import RoleMemory, ask, forget
 from acc_ray.client.oversight import Decision, Decisions
 from acc_ray.client.session import Session
 from acc_ray.client.status import Agents, Status, status_of
@@ -31,6 +33,8 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.verify import Verification, verify
+from acc_ray.memory.forgetting import Forgetting
+from acc_ray.memory.stats import Learning
 from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.intake import Submission
 from acc_ray.runtime.observer import RoleMetrics
@@ -138,6 +142,48 @@ class Collective(Displayed):
     def session(self, role: str, id: str | None = None, principal: str | None = None) -> Session:
         request = self._channel.request(role, "-", principal, session=f"s{new_id()[1:]}" if id is None else id)
         return Session(self, self._channel, role, request.session or "", request.principal)
+
+    # Memory
+
+    def memory(self, role: str, principal: str | None = None) -> RoleMemory:
+        return RoleMemory(self._channel, role, principal)
+
+    def feedback(
+        self,
+        task: str | Task | Result | Iterable[Mapping[str, Any]],
+        *,
+        output: object = None,
+        good: bool | None = None,
+        comment: str = "",
+        by: str | None = None,
+    ) -> int:
+        """Give the right output, or say whether the answer was good. For many, pass dicts that have a `task_id` too."""
+        task = task.id if isinstance(task, Task) else task.task_id if isinstance(task, Result) else task
+        if isinstance(task, str):
+            task = [{"task_id": task, "output": output, "good": good, "comment": comment}]
+        return give(self._channel, task, by)
+
+    def learn(self, role: str) -> Learning:
+        """Consolidate notes and calibrate the reflex now, which also happens by itself."""
+        ask(self._channel, "learn", self._channel.role(role).name)
+        return self.memory(role).stats()
+
+    def index_memory(self) -> None:
+        """Wait until all that the journal holds can be recalled."""
+        ask(self._channel, "settle")
+
+    def forget(
+        self,
+        *,
+        task: str | Sequence[str] = (),
+        principal: str | None = None,
+        source: str | None = None,
+        reason: str = "",
+        by: str | None = None,
+        dry_run: bool = False,
+    ) -> Forgetting:
+        """Erase these for good, with all that was made of them. Open tasks are left, and listed."""
+        return forget(self._channel, [task] if isinstance(task, str) else task, principal, source, reason, by, dry_run)
 
     # Oversight
 

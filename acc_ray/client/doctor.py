@@ -3,10 +3,11 @@
 import asyncio
 import stat
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from acc_ray.client.plan import default_roles, pin_all, signed_roles
+from acc_ray.client.plan import Wishes, default_roles, index_for, pin_all, signed_roles
 from acc_ray.client.status import status_of
 from acc_ray.config.project import Project
 from acc_ray.core.errors import AccError, ModelBusy, ModelUnavailable
@@ -17,7 +18,9 @@ from acc_ray.governance.gate import check_patterns
 from acc_ray.governance.wasm import Policy
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
-from acc_ray.models.embedded.files import is_ready
+from acc_ray.memory.embedders import open_embedder
+from acc_ray.memory.stores.store import open_store
+from acc_ray.models.embedded.files import EMBEDDER, is_ready
 from acc_ray.models.failover import out_of_zone
 from acc_ray.models.failures import api_key
 from acc_ray.models.probe import probe
@@ -61,6 +64,8 @@ def examine(call_models: bool) -> Iterator[Finding]:
     yield from _secrets(active)
     yield from _servers(active)
     yield _sandbox(active)
+    if any(role.needs_memory for role in active):
+        yield _memory(project, home, call_models)
     yield from _models(active, call_models)
 
 
@@ -126,6 +131,26 @@ def _sandbox(roles: Sequence[PinnedRole]) -> Finding:
             return Finding("BROKEN", "sandbox", str(error))
         return Finding("OK", "sandbox", f"No role needs it. {error}")
     return Finding("OK", "sandbox", f"It is enforced, with Landlock ABI {landlock_abi()} and seccomp.")
+
+
+def _memory(project: Project, home: Home, call: bool) -> Finding:
+    """Tasks go on without it, so a fault is a degradation, unless it keeps the collective from starting."""
+    try:
+        index = index_for(home, Wishes(False, project.index(), False))
+    except AccError as error:
+        return Finding("BROKEN", "memory", str(error))
+    is_fetched = index.embedder.backend != "embedded" or index.embedder.model or is_ready(EMBEDDER)
+    try:
+        if call and is_fetched:
+            with closing(open_embedder(index.embedder)) as embedder:
+                embedder.embed(["A test."])
+        if index.store != "lancedb":
+            open_store(index, home.path, "doctor").close()
+    except Exception as error:  # noqa: BLE001 - the stores' errors share no base
+        return Finding("DEGRADED", "memory", secrets.mask(f"Tasks would go without recall: {error}"))
+    return Finding(
+        "OK", "memory", f"{index.identity}." + ("" if is_fetched else " The first start fetches the embedder.")
+    )
 
 
 def _models(roles: Sequence[PinnedRole], call: bool) -> Iterator[Finding]:

@@ -83,6 +83,18 @@ def gist(event: ev.Event) -> str:
             return f"{event.file.path} from {event.checkpoint}, by {event.by}"
         case ev.CheckpointsPruned():
             return f"{len(event.checkpoints)}, by {event.by}"
+        case ev.Recalled():
+            return event.unavailable or f"{len(event.hits)} memories{', as an audit' * bool(event.audit_rate)}"
+        case ev.ReflexAnswered(text=text) | ev.Remembered(text=text) | ev.NoteSigned(text=text):
+            return text
+        case ev.ReflexSigned():
+            return f"{event.role}: {event.reason}"
+        case ev.FeedbackGiven():
+            return f"{as_text(event.output) if event.corrected else 'good' if event.good else 'bad'}, by {event.by}"
+        case ev.Forgotten():
+            return (
+                f"{len(event.tasks)} tasks, {len(event.events) - len(event.tasks)} more, by {event.by}. {event.reason}"
+            )
         case ev.ToolIntended():
             return f"call {event.call}"
         case ev.ToolUnsettled():

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
-from acc_ray.client.plan import Plan, default_roles, listed, make_plan
+from acc_ray.client.plan import Plan, Wishes, default_roles, listed, make_plan
 from acc_ray.config.project import Project, StrPath
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
+from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.roles import Role
 from acc_ray.journal.home import Home
@@ -36,6 +37,8 @@ def start(
     config: StrPath | None = None,
     headless: bool | None = None,
     standing: bool = False,
+    index: Index | None = None,
+    rebuild_index: bool = False,
 ) -> Collective:
     """Start a collective, or bring a running one up to date with these roles. Open tasks go on.
 
@@ -56,9 +59,10 @@ def start(
         headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
     declared = [project.completed(role, model is None) if isinstance(role, Role) else role for role in declared]
     default_model = project.model() if model is None else project.registry.resolve(model)
+    wishes = Wishes(headless, index or project.index() or (Index() if rebuild_index else None), rebuild_index)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
         log.warning(warning)
-    plan = make_plan(name, place, declared, default_model, PortableCode(), headless, project)
+    plan = make_plan(name, place, declared, default_model, PortableCode(), wishes, project)
 
     def join(holder: Holder | None, uuid: str) -> Crew:
         _check_reachable(name, holder)

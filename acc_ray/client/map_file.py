@@ -46,10 +46,12 @@ class FileJob:
     def write(self, batch: Batch) -> None:
         """Each row of the source, with the result beside it."""
         results = {row["id"]: row for row in batch.to_rows()}
+        reviewed = any(result["good"] is not None for result in results.values())
+        names = (*ADDED, "good", "feedback") if reviewed else ADDED
         taken, prefix = {name for row in self.rows for name in row}, ""
-        while any(prefix + name in taken for name in ADDED):
+        while any(prefix + name in taken for name in names):
             prefix += "acc_"
         skipped = {"state": "skipped", "reason": "empty_input"}
         found = (results[row_id] if row_id else skipped for row_id in self.ids)
-        added = ({prefix + name: result.get(name) for name in ADDED} for result in found)
+        added = ({prefix + name: result.get(name) for name in names} for result in found)
         write_table(self.target, [row | more for row, more in zip(self.rows, added, strict=True)])

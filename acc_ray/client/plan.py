@@ -12,15 +12,17 @@ from pydantic import BaseModel
 
 from acc_ray.config.project import DEFAULT_ROLE, Project
 from acc_ray.core import events as ev
-from acc_ray.core.errors import BadInput, ToolError
+from acc_ray.core.control import Control
+from acc_ray.core.errors import BadInput, ModelError, ToolError
 from acc_ray.core.mcp import McpServer
+from acc_ray.core.memories import Index
 from acc_ray.core.models import Model, chain_of
 from acc_ray.core.roles import PinnedRole, Role, ToolSpec
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.arbiter import Deployment
 from acc_ray.tools.code import CodeStore, import_roots
-from acc_ray.tools.pinning import Pinner, discover, output_class
+from acc_ray.tools.pinning import Pinner, check_installed, discover, output_class
 from acc_ray.tools.reach import check_reach
 
 log = logging.getLogger("acc_ray")
@@ -34,8 +36,17 @@ class Plan:
     output_classes: dict[str, type[BaseModel]]
 
 
+@dataclass(frozen=True)
+class Wishes:
+    """What a start says of the collective as a whole."""
+
+    headless: bool
+    index: Index | None  # None: as it is
+    rebuild_index: bool
+
+
 def make_plan(
-    name: str, home: Home, roles: Sequence[Role], model: Any, store: CodeStore, headless: bool, project: Project | None
+    name: str, home: Home, roles: Sequence[Role], model: Any, store: CodeStore, wishes: Wishes, project: Project | None
 ) -> Plan:
     from acc_ray.governance.gate import check_patterns
     from acc_ray.governance.wasm import Policy
@@ -50,8 +61,9 @@ def make_plan(
             prepare(embedded.model)  # here, where a person sees the download's progress
         if each.workspace:
             _create_workspace(Path(each.workspace))
+    settings = _settings(home, policy.digest, wishes, any(role.needs_memory for role in pinned))
     definitions = [each.model_dump(mode="json") for each in pinned]
-    deployment = Deployment(definitions, import_roots(), store.artifacts, ev.Configured(policy.digest, headless))
+    deployment = Deployment(definitions, import_roots(), store.artifacts, settings)
     return Plan(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
 
 
@@ -84,10 +96,7 @@ def default_roles(project: Project, home: Home) -> list[str]:
 
 
 def signed_roles(home: Home) -> dict[str, PinnedRole]:
-    if not home.marker.exists():
-        return {}
-    with closing(Journal.open(home)) as journal:
-        control = journal.control()
+    control = _control(home)
     return {name: control.role(name) for name in control.roles}
 
 
@@ -101,6 +110,49 @@ def _offered(home: Home, server: McpServer) -> list[ToolSpec]:
                 log.warning("%s Its tools stay as they were last pinned.", error)
                 return earlier
         raise
+
+
+def index_for(home: Home, wishes: Wishes) -> Index:
+    if not isinstance(wishes.index, Index | None):
+        raise BadInput(f"index takes an acc.Index, not {wishes.index!r:.60}.")
+    control = _control(home)
+    index = wishes.index or control.index
+    if (
+        control.settings
+        and control.settings.index
+        and index.identity != control.index.identity
+        and not wishes.rebuild_index
+    ):
+        raise BadInput(
+            f"The memory's index is of {control.index.identity}, and the settings now say {index.identity}. "
+            "Run `acc memory rebuild` to change it, or put the settings back."
+        )
+    return index
+
+
+def _settings(home: Home, policy: str, wishes: Wishes, needs_memory: bool) -> ev.Configured:
+    from acc_ray.models.embedded.files import embedder_files
+
+    control, index = _control(home), index_for(home, wishes)
+    rebuilds = control.settings.rebuilds if control.settings else 0
+    if needs_memory and index.store == "milvus":
+        check_installed("milvus", "pymilvus")
+    if needs_memory and index.embedder.backend == "embedded":
+        try:
+            embedder_files(index.embedder.model, download=True)
+        except ModelError as error:
+            log.warning("%s Until then, tasks go on without recall.", error)
+    is_recorded = needs_memory or wishes.index or (control.settings and control.settings.index)
+    return ev.Configured(
+        policy, wishes.headless, index.model_dump(mode="json") if is_recorded else None, rebuilds + wishes.rebuild_index
+    )
+
+
+def _control(home: Home) -> Control:
+    if not home.marker.exists():
+        return Control()
+    with closing(Journal.open(home)) as journal:
+        return journal.control()
 
 
 def _create_workspace(path: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -17,6 +18,7 @@ from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
 from acc_ray.core.errors import BadInput, near
+from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
@@ -91,6 +93,27 @@ class Project:
         if model.backend == "embedded" and model.model and (self.folder / model.model).is_dir():
             return model.but(model=str(self.folder / model.model))
         return model
+
+    def index(self) -> Index | None:
+        """None if the settings say nothing of the memory's store or embedder."""
+        llm, store, given = self.settings.llm, self.settings.vector_db, dict[str, Any]()
+        try:
+            if store.backend == "milvus":
+                given = {"uri": store.milvus_uri, "token_env": store.milvus_token_env, "store": "milvus"}
+                given["prefix"] = store.milvus_collection_prefix
+            if llm.embedding_base_url:
+                served: JsonObject = {
+                    "base_url": llm.embedding_base_url,
+                    "api_key_env": llm.embedding_api_key_env or None,
+                }
+                given["embedder"] = Model("openai_compat", model=llm.embedding_model, **served)
+            elif (folder := self.folder / (llm.embedding_model_path or "-") / "model_quantized.onnx").is_file():
+                given["embedder"] = Model(model=str(folder.parent))
+            elif llm.embedding_model_path or "minilm-l6" not in (llm.embedding_model or "minilm-l6").lower():
+                self.unused.append("llm.embedding_model_path" if llm.embedding_model_path else "llm.embedding_model")
+            return Index(**given) if given or store.backend or llm.embedding_model else None
+        except BadInput as error:
+            raise BadInput(f"The vector_db or embedding settings: {error}") from None
 
     def embedded_model(self) -> str | None:
         """The repository or folder that the settings name for the embedded model, if they do."""

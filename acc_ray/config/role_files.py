@@ -13,7 +13,7 @@ from acc_ray.core.roles import Mode, Role
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.shipped import SHIPPED
-from acc_ray.tools.builtin.catalog import BUILTINS, READERS
+from acc_ray.tools.builtin.catalog import BUILTINS, DOCUMENTS, READERS
 
 _PERSONAS = {
     "concise": "Be concise.",
@@ -43,7 +43,7 @@ class _RoleFile(Role):
     unused_keys: ClassVar = keys(
         "domain_id eval_rubric_hash memory_sensitivity_clearance version task_types allowed_actions domain_receptors "
         "policy_pinned default_skills default_mcps max_skill_risk_level "
-        "max_mcp_risk_level memory_reflection can_route reasoning_trace document_store "
+        "max_mcp_risk_level memory_reflection can_route reasoning_trace "
         "memory_domain_scoping index_knowledge_packs proactive_wakeup orchestration_hint policy_enabled "
         "policy_contextual perception_profile wakeup_interval_s policy_update_every_n_tasks policy_drift_cap "
         "estimator parent_role progress_reporting_interval_ms queue_backpressure_threshold "
@@ -59,6 +59,7 @@ class _RoleFile(Role):
     allowed_mcps: Sequence[str] = ()
     workspace_access: bool = False
     os_basics: bool = False
+    document_store: bool = False
     category_b_overrides: _Overrides = Field(default_factory=_Overrides)
 
     def to_role(self, servers: Collection[str]) -> Role:
@@ -75,6 +76,7 @@ class _RoleFile(Role):
         short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
         parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())
         skills = [*self.allowed_skills, *("fs_read", "fs_write") * self.workspace_access, *READERS * self.os_basics]
+        skills += DOCUMENTS * self.document_store
         return Role(**merged(from_acc, short)).but(
             instructions="\n\n".join(filter(None, parts)),
             tools=(*self.tools, *(name for name in BUILTINS if name in skills and name not in self.tools)),

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from acc_ray.config.registry import ModelsFile
 from acc_ray.core.models import Model, ModelChoice
-from acc_ray.core.spec import Spec
+from acc_ray.core.spec import LOWER, Spec
 from acc_ray.core.values import JsonObject
 
 DEFAULT_COLLECTIVE = "sol-01"
@@ -42,8 +42,6 @@ class AgentEntry(Spec):
 
 
 class Llm(Spec):
-    unused_keys: ClassVar = keys("embedding_model embedding_model_path")
-
     backend: str | None = None
     model: str | None = None
     base_url: str | None = None
@@ -62,6 +60,10 @@ class Llm(Spec):
     max_retries: int | None = None
     prompt_cache: bool | None = None
     zone: str | None = None
+    embedding_model: str | None = None
+    embedding_model_path: str | None = None
+    embedding_base_url: str | None = None
+    embedding_api_key_env: str | None = None
 
     @property
     def chosen(self) -> str:
@@ -98,6 +100,15 @@ class Compliance(Spec):
     hipaa_mode: bool = False
 
 
+class VectorDb(Spec):
+    unused_keys: ClassVar = keys("lancedb_path turbovec_path turbovec_bit_width")
+
+    backend: Annotated[Literal["lancedb", "milvus", "turbovec"] | None, LOWER] = None  # turbovec stands for lancedb
+    milvus_uri: str | None = None
+    milvus_collection_prefix: str = "acc_"
+    milvus_token_env: str | None = None
+
+
 class JournalSection(Spec):
     url: str | None = None
 
@@ -107,7 +118,6 @@ class RaySection(Spec):
 
 
 _Signaling = _unused_section("backend nats_url hub_url")
-_VectorDb = _unused_section("backend lancedb_path milvus_uri milvus_collection_prefix turbovec_path turbovec_bit_width")
 _Observability = _unused_section("backend otel_service_name")
 _WorkingMemory = _unused_section("url password")
 _Security = _unused_section("arbiter_verify_key arbiter_signing_key signing_mode spiffe nkey")
@@ -126,7 +136,7 @@ class Settings(ModelsFile):
     journal: JournalSection = Field(default_factory=JournalSection)
     ray: RaySection = Field(default_factory=RaySection)
     signaling: _Signaling = None  # type: ignore[valid-type]
-    vector_db: _VectorDb = None  # type: ignore[valid-type]
+    vector_db: VectorDb = Field(default_factory=VectorDb)
     observability: _Observability = None  # type: ignore[valid-type]
     working_memory: _WorkingMemory = None  # type: ignore[valid-type]
     security: _Security = None  # type: ignore[valid-type]

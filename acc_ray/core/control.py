@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import assert_never
 
 import msgspec
@@ -9,14 +10,23 @@ import msgspec
 from acc_ray.core import events as ev
 from acc_ray.core.errors import JournalDamaged, NotFound, suggest
 from acc_ray.core.keys import ARBITER, Key, is_signed
+from acc_ray.core.memories import Index
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.values import JsonObject, digest_of
+
+Pattern = ev.NoteSigned | ev.ReflexSigned
+_is_signed = lru_cache(1024)(is_signed)  # the same few are checked for task after task
 
 
 def subject_of(event: ev.ControlEvent) -> str:
     """A later event replaces an earlier one of the same subject."""
     match event:
-        case ev.KeyRegistered(name=name) | ev.RoleSigned(name=name) | ev.AgentStarted(agent=name):
+        case (
+            ev.KeyRegistered(name=name)
+            | ev.RoleSigned(name=name)
+            | ev.AgentStarted(agent=name)
+            | ev.ReflexSigned(role=name)
+        ):
             return f"{event.kind}/{name}"
         case _:
             return event.kind
@@ -29,6 +39,7 @@ class Control:
     uuid: str = ""
     keys: dict[str, str] = field(default_factory=dict)
     roles: dict[str, ev.RoleSigned] = field(default_factory=dict)
+    reflexes: dict[str, ev.ReflexSigned] = field(default_factory=dict)
     settings: ev.Configured | None = None
     stop: ev.StopChanged | None = None  # set while STOP ALL is in force
 
@@ -49,11 +60,13 @@ class Control:
                 self.keys[event.name] = event.public_key
             case ev.RoleSigned():
                 self.roles[event.name] = event
+            case ev.ReflexSigned():
+                self.reflexes[event.role] = event
             case ev.Configured():
                 self.settings = event
             case ev.StopChanged():
                 self.stop = event if event.stopped else None
-            case ev.AgentStarted() | ev.CheckpointRestored() | ev.CheckpointsPruned():
+            case ev.AgentStarted() | ev.CheckpointRestored() | ev.CheckpointsPruned() | ev.Forgotten():
                 pass
             case _:
                 assert_never(event)
@@ -67,7 +80,29 @@ class Control:
         return PinnedRole(**signed.definition)
 
     def secret_names(self) -> set[str]:
-        return {name for role in map(self.role, self.roles) for name in role.secret_names}
+        return self.index.secret_names.union(*(self.role(name).secret_names for name in self.roles))
+
+    @property
+    def index(self) -> Index:
+        return Index(**self.settings.index) if self.settings and self.settings.index else Index()
+
+    @property
+    def index_name(self) -> str:
+        return f"v{digest_of([self.uuid, self.index.identity, self.settings.rebuilds if self.settings else 0])[:24]}"
+
+    def reflex_of(self, role: PinnedRole) -> ev.ReflexSigned | None:
+        """The arbiter's last word on it, unless the role has since been told to behave otherwise."""
+        signed = self.reflexes.get(role.name)
+        return signed if signed and signed.behaviour == role.behaviour and self.is_arbiters(signed) else None
+
+    def sign_pattern(self, key: Key, pattern: Pattern) -> Pattern:
+        return msgspec.structs.replace(pattern, signature=key.sign(self._pattern_message(pattern)))
+
+    def is_arbiters(self, pattern: Pattern) -> bool:
+        return _is_signed(self.keys[ARBITER], self._pattern_message(pattern), pattern.signature)
+
+    def _pattern_message(self, pattern: Pattern) -> bytes:
+        return digest_of([self.uuid, msgspec.structs.replace(pattern, signature=b"")]).encode()
 
     def sign_role(self, key: Key, definition: JsonObject, import_roots: tuple[str, ...]) -> ev.RoleSigned:
         name = definition["name"]

@@ -85,6 +85,14 @@ class SavedFile(Value, frozen=True):
     mode: int = 0
 
 
+class Hit(Value, frozen=True):
+    """A memory that a task was shown. Its text is not copied, so that it can be erased in one place."""
+
+    id: int
+    kind: str
+    score: float
+
+
 class _Event(Value, frozen=True, tag_field="kind"):
     @property
     def kind(self) -> str:
@@ -108,6 +116,8 @@ class KeyRegistered(_Event, frozen=True, tag="key.registered"):
 class Configured(_Event, frozen=True, tag="collective.configured"):
     policy: str  # the constitution's SHA-256
     headless: bool = False
+    index: JsonObject | None = None  # the memory's store and embedder. None: the defaults.
+    rebuilds: int = 0  # of that index
 
 
 class RoleSigned(_Event, frozen=True, tag="role.signed"):
@@ -142,6 +152,52 @@ class CheckpointsPruned(_Event, frozen=True, tag="checkpoints.pruned"):
     by: str
 
 
+class ReflexSigned(_Event, frozen=True, tag="reflex.signed"):
+    role: str
+    behaviour: str  # the digest of the role's prompt and schema, for which alone it holds
+    reason: str
+    threshold: float | None  # None: it is withdrawn
+    agreement: float
+    coverage: float
+    examples: int
+    since: int  # the model's answers before this event count for nothing
+    stale: dict[str, int]  # the same, for single answers
+    signature: bytes = b""
+
+
+class Forgotten(_Event, frozen=True, tag="memory.forgotten"):
+    """The tombstone of what was erased."""
+
+    tasks: dict[str, State]
+    events: tuple[int, ...]  # the first event of each of those tasks, and the events of other memories
+    by: str
+    reason: str = ""
+
+
+# Memories that belong to no task. Unlike control events, they can be erased.
+
+
+class Remembered(_Event, frozen=True, tag="memory.remembered"):
+    role: str
+    principal: str | None  # None: shared with all
+    text: str
+    source: str
+    taint: tuple[str, ...] = ()
+    place: str = ""  # set for a passage of a document
+    is_first: bool = False  # of a document, which then replaces any earlier one of its source
+    by_task: str = ""
+
+
+class NoteSigned(_Event, frozen=True, tag="note.signed"):
+    role: str
+    principal: str
+    text: str
+    about: str
+    cites: tuple[str, ...]  # tasks
+    taint: tuple[str, ...] = ()
+    signature: bytes = b""
+
+
 # Task events.
 
 
@@ -158,6 +214,21 @@ class TaskAccepted(_Event, frozen=True, tag="task.accepted"):
 class TaskClaimed(_Event, frozen=True, tag="task.claimed"):
     owner: str
     previous: str | None = None
+
+
+class Recalled(_Event, frozen=True, tag="memory.recalled"):
+    hits: tuple[Hit, ...] = ()
+    taint: tuple[str, ...] = ()
+    unavailable: str = ""  # why the task goes on without recall
+    behaviour: str = ""  # of a role with reflexes
+    guess: str = ""  # its reflex's answer, as JSON
+    audit_rate: float = 0  # if set, the model answers all the same
+
+
+class ReflexAnswered(_Event, frozen=True, tag="reflex.answered"):
+    text: str
+    margin: float
+    ruling: Ruling
 
 
 class ModelStreamed(_Event, frozen=True, tag="model.streamed"):
@@ -266,6 +337,15 @@ class TaskEnded(_Event, frozen=True, tag="task.ended"):
     partial: bool = False
     ruling: Ruling | None = None
     usage: Usage = Usage()
+    source: str = "model"
+
+
+class FeedbackGiven(_Event, frozen=True, tag="feedback.given"):
+    good: bool
+    by: str
+    corrected: bool = False
+    output: Json = None  # the right one, if corrected
+    comment: str = ""
 
 
 class TaskRetried(_Event, frozen=True, tag="task.retried"):
@@ -281,10 +361,14 @@ ControlEvent = (
     | StopChanged
     | CheckpointRestored
     | CheckpointsPruned
+    | ReflexSigned
+    | Forgotten
 )
 TaskEvent = (
     TaskAccepted
     | TaskClaimed
+    | Recalled
+    | ReflexAnswered
     | ModelStreamed
     | ModelReplied
     | ModelFailedOver
@@ -300,9 +384,11 @@ TaskEvent = (
     | TaskParked
     | CancelRequested
     | TaskEnded
+    | FeedbackGiven
     | TaskRetried
 )
-Event = ControlEvent | TaskEvent
+MemoryEvent = Remembered | NoteSigned
+Event = ControlEvent | MemoryEvent | TaskEvent
 
 _KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode

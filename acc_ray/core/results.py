@@ -25,6 +25,9 @@ class Result(Value, Displayed, frozen=True):
     tool_calls: list[ToolCall]  # those that really ran
     skipped_calls: list[ToolCall]
     usage: ev.Usage
+    recalled: tuple[ev.Hit, ...] = ()
+    memory_error: str = ""  # why it went on without recall
+    feedback: ev.FeedbackGiven | None = None
 
     def tables(self) -> list[Table]:
         usage = self.usage
@@ -53,8 +56,11 @@ def result_of(task: TaskState) -> Result:
         why.detail if why else "",
         task.ended.output if task.ended else None,
         task.ended.partial if task.ended else False,
-        "model",
+        task.ended.source if task.ended else "model",
         ran,
         skipped,
         task.usage,
+        task.recalled.hits if task.recalled else (),
+        task.recalled.unavailable if task.recalled else "",
+        task.feedback,
     )

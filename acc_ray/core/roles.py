@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
+from acc_ray.core.answers import is_closed
 from acc_ray.core.errors import BadInput, suggest
 from acc_ray.core.hosts import Place, place_of
 from acc_ray.core.mcp import McpServer
@@ -16,6 +17,7 @@ from acc_ray.core.spec import LOWER, Effect, Risk, SecretName, Spec
 from acc_ray.core.values import JsonObject, digest_of
 
 MODES = ("PLAN", "ASK_PERMISSIONS", "ACCEPT_EDITS", "AUTO")
+DEFAULT_AGREEMENT = 0.97
 READ_RESULT = "read_result"  # the runtime's own tool, which pages through an oversized result
 
 
@@ -45,6 +47,8 @@ class Setpoints(Spec):
     oversight_timeout_s: Annotated[float, Field(gt=0, le=10**8)] = 86_400
     max_result_chars: Annotated[int, Field(ge=200, le=10**6)] = 16_000
     max_repairs: Annotated[int, Field(ge=0, le=10)] = 2
+    memory_top_k: Annotated[int, Field(ge=0, le=50)] = 5
+    recall_tokens: Annotated[int, Field(ge=20, le=100_000)] = 600
     max_repeats: Annotated[int, Field(ge=1, le=1000)] = 3
 
 
@@ -123,6 +127,8 @@ class _Behaviour(Spec):
     invented_calls: Annotated[Literal["correct", "warn", "block", "allow"] | None, LOWER] = None
     failover_zones: Sequence[Annotated[str, LOWER]] = ()
     memory: bool = True
+    reflexes: StrictBool | Annotated[float, Field(ge=0.5, lt=1)] = False  # or the agreement to aim for
+    retention_days: Annotated[float | None, Field(gt=0)] = None
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
 
@@ -162,6 +168,29 @@ class PinnedRole(_Behaviour):
                 why = " Or ".join(dict.fromkeys(filter(None, problems))) or "the role has no tools."
                 raise ValueError(f"rule {rule.id!r} can never apply: {why}")
         return self
+
+    @model_validator(mode="after")
+    def _check_reflexes(self) -> Self:
+        if self.reflexes and not (self.memory and is_closed(self.output)):
+            raise ValueError("reflexes need memory, and an output of enums or truth values only.")
+        if self.reflexes and (self.require or any(tool.effect != "read" for tool in self.tools)):
+            raise ValueError("a reflex calls no tool, so the role can have no tool with an effect, and require none.")
+        return self
+
+    @property
+    def reflex_target(self) -> float:
+        return DEFAULT_AGREEMENT if self.reflexes is True else float(self.reflexes)
+
+    @cached_property
+    def behaviour(self) -> str:
+        """Changes when earlier answers no longer show what the role would say."""
+        return digest_of([self.purpose, self.instructions, self.output])[:16]
+
+    @property
+    def needs_memory(self) -> bool:
+        return self.replicas > 0 and (
+            self.memory or any(t.is_builtin and t.name.startswith("doc_") for t in self.tools)
+        )
 
     @cached_property
     def tool_named(self) -> dict[str, ToolSpec]:

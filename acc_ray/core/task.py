@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.events import Value
+from acc_ray.core.values import as_text
 
 
 class CallState(Value, frozen=True):
@@ -30,6 +31,7 @@ class Turn(Value, frozen=True):
     calls: tuple[CallState, ...]
     truncated: bool = False
     rejected: ev.OutputRejected | None = None
+    by_reflex: bool = False
 
 
 class Question(Value, frozen=True):
@@ -53,6 +55,8 @@ class TaskState(Value, frozen=True):
     cancelled_by: str | None = None
     parked: ev.TaskParked | None = None
     ended: ev.TaskEnded | None = None
+    recalled: ev.Recalled | None = None
+    feedback: ev.FeedbackGiven | None = None
 
     @property
     def request(self) -> ev.Request:
@@ -72,6 +76,12 @@ class TaskState(Value, frozen=True):
     @property
     def pending(self) -> list[ev.DecisionRequested]:
         return [question.asked for question in self.questions.values() if question.answered is None]
+
+    @property
+    def may_use_reflex(self) -> bool:
+        """Only where the embedder sees all that the model would."""
+        request = self.request
+        return not (request.session or request.images or request.require) and len(as_text(request.input)) <= 1000
 
     def calls(self) -> Iterator[CallState]:
         return (call for turn in self.turns for call in turn.calls)
@@ -109,6 +119,12 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return _put(task, replace(_find(task, event.call), text=event.why))
         case ev.TaskEnded():
             return replace(task, ended=event, owner=None, parked=None)
+        case ev.Recalled():
+            return replace(task, recalled=event, taint=(*dict.fromkeys([*task.taint, *event.taint]),))
+        case ev.ReflexAnswered():
+            return replace(task, turns=(*task.turns, Turn(event.text, (), by_reflex=True)))
+        case ev.FeedbackGiven():
+            return replace(task, feedback=event)
         case ev.ModelStreamed():
             return replace(task, streamed=task.streamed[: event.offset] + event.text)
         case ev.ModelInterrupted():
@@ -129,7 +145,9 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.CancelRequested():
             return replace(task, cancelled_by=event.by)
         case ev.TaskRetried():
-            return replace(task, ended=None, spent=ev.Usage(), questions={}, just_shrunk=False, cancelled_by=None)
+            return replace(
+                task, ended=None, spent=ev.Usage(), questions={}, just_shrunk=False, cancelled_by=None, feedback=None
+            )
         case ev.ModelFailedOver() | ev.CheckpointSaved():
             return task
         case ev.TaskAccepted():

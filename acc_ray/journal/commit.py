@@ -10,6 +10,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.errors import Fenced, Refused
 from acc_ray.core.keys import Key
 from acc_ray.journal import chain
+from acc_ray.journal.erasure import erase
 from acc_ray.journal.schema import FORMAT, ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
 from acc_ray.journal.sqlite import Connection
 from acc_ray.journal.tables import Tables
@@ -60,6 +61,8 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
             kind = event.kind
             link = chain.link(link, seq, now, kind, write.task_id, key.name, digest)
             rows.append([seq, now, kind, write.task_id, key.name, digest, link, None, salt, body])
+            if type(event) is ev.Forgotten:
+                erase(db, event)
         for content in write.artifacts:
             row = [chain.artifact_digest(content), content]
             db.query("INSERT INTO artifacts VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row)
@@ -81,7 +84,8 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
 
 def _load(db: Connection, writes: Sequence[Write]) -> Tables:
     tables = Tables(Head(*db.query("SELECT * FROM head")[0]))
-    for ids in chunks([write.task_id for write in writes if write.task_id]):
+    named = [task_id for write in writes for task_id in ([write.task_id] if write.task_id else _forgotten_by(write))]
+    for ids in chunks(named):
         for row in db.query(f"SELECT * FROM tasks WHERE id IN ({marks(len(ids))})", ids):
             tables.tasks[row[0]] = TaskRow(*row)
     for ids in chunks([event.id for write in writes for event in write.events if type(event) is ev.DecisionAnswered]):
@@ -97,7 +101,9 @@ def _admit(tables: Tables, write: Write, seq: int, now: float) -> Refused | None
         return Fenced(f"Task {write.task_id!r} now belongs to another agent.")
     if write.control is not None and (write.control != tables.head.control or (task and task.cancel)):
         return Refused("The gate's input changed before the write.")
-    trial = Tables(tables.head, {task.id: task} if task else {}, dict(tables.decisions))
+    trial = Tables(
+        tables.head, {task.id: task} if task else {} if write.task_id else dict(tables.tasks), dict(tables.decisions)
+    )
     try:
         for number, event in enumerate(write.events, seq + 1):
             trial.apply(number, now, write.task_id, event)
@@ -107,3 +113,7 @@ def _admit(tables: Tables, write: Write, seq: int, now: float) -> Refused | None
     tables.tasks.update(trial.tasks)
     tables.control.update(trial.control)
     return None
+
+
+def _forgotten_by(write: Write) -> list[str]:
+    return [task_id for event in write.events if type(event) is ev.Forgotten for task_id in event.tasks]

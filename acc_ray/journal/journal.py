@@ -21,7 +21,7 @@ from acc_ray.journal.sqlite import Row, Sqlite
 END = 2**62
 PAGE = 2000
 SESSION_TURNS = 100  # how far back a session's prompt looks
-_RECORDS = "SELECT seq, at, task, writer, digest, salt, body FROM events"
+_RECORDS = "SELECT seq, at, task, writer, digest, salt, body FROM (SELECT * FROM events WHERE body IS NOT NULL) AS kept"
 
 
 class Journal:
@@ -103,6 +103,10 @@ class Journal:
     def record(self, seq: int) -> ev.Record:
         return self._records("WHERE seq = ?", [seq])[0]
 
+    def records_at(self, seqs: Sequence[int]) -> list[ev.Record]:
+        """Those that have not been erased."""
+        return [r for some in chunks(seqs) for r in self._records(f"WHERE seq IN ({marks(len(some))})", some)]
+
     def hash_at(self, seq: int) -> bytes | None:
         return next((row[0] for row in self.db.query("SELECT hash FROM events WHERE seq = ?", [seq])), None)
 
@@ -119,6 +123,8 @@ class Journal:
 
     def task(self, task_id: str) -> TaskState:
         if not (tasks := self.tasks([task_id])):
+            if self.task_rows([task_id]):
+                raise NotFound(f"Task {task_id!r} was forgotten. Give new work a new id, or its batch a new name.")
             raise NotFound(f"There is no task {task_id!r}. `acc logs` lists recent ones.")
         return tasks[0]
 
@@ -146,6 +152,20 @@ class Journal:
     def batch_ids(self, name: str) -> list[str]:
         return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE batch = ?", [name])]
 
+    def feedback_on(self, ids: Sequence[str]) -> dict[str | None, ev.FeedbackGiven]:
+        where = "WHERE task IN ({}) AND kind = 'feedback.given' ORDER BY task, seq"
+        records = (record for some in chunks(ids) for record in self._records(where.format(marks(len(some))), some))
+        return {record.task_id: record.body for record in records if isinstance(record.body, ev.FeedbackGiven)}
+
+    def open_ids(self) -> list[str]:
+        return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE ended_at IS NULL")]
+
+    def ended_before(self, role: str, time: float, limit: int) -> list[str]:
+        """But for those that were ever blocked."""
+        blocked = """SELECT 1 FROM events WHERE task = id AND kind = 'task.ended' AND CAST(body AS TEXT) LIKE ?"""
+        sql = f"SELECT id FROM tasks WHERE role = ? AND ended_at < ? AND NOT EXISTS ({blocked}) LIMIT ?"
+        return [row[0] for row in self.db.query(sql, [role, time, '{"kind":"task.ended","state":"blocked"%', limit])]
+
     def due(self, role: str, now: float, limit: int) -> list[TaskRow]:
         """Tasks that nobody owns and whose time has come, oldest first."""
         where = "role = ? AND ended_at IS NULL AND due <= ? AND owner IS NULL ORDER BY due, seq LIMIT ?"
@@ -169,7 +189,9 @@ class Journal:
     def endings(self, after: int, until: int) -> list[Row]:
         """Role, time, duration and state of the tasks that ended between two cursors."""
         sql = "SELECT role, at, at - created_at, state FROM events JOIN tasks ON tasks.id = events.task"
-        return self.db.query(f"{sql} WHERE events.seq > ? AND events.seq <= ? AND kind = 'task.ended'", [after, until])
+        return self.db.query(
+            f"{sql} WHERE events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != ''", [after, until]
+        )
 
     def _task_rows(self, where: str, parameters: Sequence[object]) -> list[TaskRow]:
         return [TaskRow(*row) for row in self.db.query(f"SELECT * FROM tasks WHERE {where}", parameters)]

@@ -71,10 +71,19 @@ class Sqlite:
             raise JournalError(f"The journal {path} cannot be opened: {error}. Check its permissions.") from None
         self._reading, self._writing = threading.Lock(), threading.Lock()
         self._writer.query("PRAGMA synchronous=FULL")
+        self._writer.query("PRAGMA secure_delete=ON")
 
     def prepare(self) -> None:
         with self._my_turn():
             self._writer.query("PRAGMA journal_mode=WAL")
+
+    def purge(self, rewrite: bool = True) -> None:
+        """Leave no copy of what was erased: in the log, nor, after a rewrite, in the unused corners of pages."""
+        with self._my_turn(patient=False):
+            if rewrite:
+                self._writer.query("VACUUM")
+            if self._writer.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+                raise JournalError("A reader holds the journal's log, which still has the erased text. Try again.")
 
     def has_table(self, name: str) -> bool:
         return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))

@@ -9,6 +9,8 @@ from acc_ray.core.control import subject_of
 from acc_ray.core.errors import Duplicate, Fenced, Refused
 from acc_ray.journal.schema import NEVER, ControlRow, DecisionRow, Head, TaskRow
 
+FORGOTTEN = "[forgotten]"  # no rule can have this id
+
 
 @dataclass
 class Tables:
@@ -21,14 +23,18 @@ class Tables:
 
     def apply(self, seq: int, at: float, task_id: str | None, event: ev.Event) -> None:
         if task_id is None:
-            assert isinstance(event, ev.ControlEvent)
-            self.control[subject_of(event)] = ControlRow(subject_of(event), seq)
-            self.head = replace(self.head, control=seq)
+            if isinstance(event, ev.Forgotten):
+                self._forget(seq, at, event)
+            if isinstance(event, ev.ControlEvent):
+                self.control[subject_of(event)] = ControlRow(subject_of(event), seq)
+                self.head = replace(self.head, control=seq)
         elif isinstance(event, ev.TaskAccepted):
             self._accept(seq, at, task_id, event)
         elif (row := self.tasks.get(task_id)) is None:
             raise Refused(f"There is no task {task_id!r}.")
-        elif row.ended_at is not None and not isinstance(event, ev.TaskRetried):
+        elif row.reason == FORGOTTEN:
+            raise Refused(f"Task {task_id!r} was forgotten.")
+        elif row.ended_at is not None and not isinstance(event, ev.TaskRetried | ev.FeedbackGiven):
             raise Refused(f"Task {task_id!r} has already ended as {row.state}.")
         else:
             self.tasks[task_id] = self._advance(seq, at, row, event)
@@ -40,6 +46,15 @@ class Tables:
         row = TaskRow(task_id, seq, request.role, request.principal, request.session, request.batch, at)
         # Ready work is due at time zero, so that no change of the clock can hide it.
         self.tasks[task_id] = replace(row, state="running", owner=event.owner) if event.owner else replace(row, due=0)
+
+    def _forget(self, seq: int, at: float, event: ev.Forgotten) -> None:
+        """A tombstone keeps the id taken, or a caller who retries would have the task's effects happen again."""
+        for task_id, state in event.tasks.items():
+            if (row := self.tasks.get(task_id)) is None:  # as `verify` finds it, which cannot read its events
+                self._count(state, +1)
+            elif row.ended_at is None or row.state != state or row.reason == FORGOTTEN:
+                raise Refused(f"Task {task_id!r} has changed meanwhile, and nothing was erased. Try again.")
+            self.tasks[task_id] = TaskRow(task_id, seq, "", "", None, None, at, state, FORGOTTEN, ended_at=at)
 
     def _advance(self, seq: int, at: float, row: TaskRow, event: ev.Event) -> TaskRow:
         match event:

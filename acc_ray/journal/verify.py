@@ -14,6 +14,7 @@ from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import AccError, BadInput
 from acc_ray.core.keys import ARBITER, OPERATOR, is_signed
 from acc_ray.journal import chain
+from acc_ray.journal.erasure import ERASABLE_ALONE
 from acc_ray.journal.journal import PAGE, Journal
 from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow
 from acc_ray.journal.seals import Seal
@@ -21,8 +22,8 @@ from acc_ray.journal.sqlite import Row
 from acc_ray.journal.tables import Tables
 
 _ONLY_WRITER: dict[type, str] = {
-    **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured], ARBITER),
-    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.CheckpointsPruned], OPERATOR),
+    **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured, ev.NoteSigned, ev.ReflexSigned], ARBITER),
+    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.CheckpointsPruned, ev.FeedbackGiven], OPERATOR),
 }
 
 
@@ -108,6 +109,7 @@ class _Audit:
     control: Control = field(default_factory=Control)
     tables: Tables = field(default_factory=lambda: Tables(Head()))
     asked: dict[str, str] = field(default_factory=dict)  # digests of open decisions
+    erased: dict[str | int, int] = field(default_factory=dict)  # tasks and events that a tombstone has yet to name
     saved: dict[int, str] = field(default_factory=dict)  # the artifacts of checkpoints, which a later event may prune
 
     def check(self, row: Row) -> None:
@@ -117,25 +119,38 @@ class _Audit:
         try:
             if chain.link(self.hash, seq, at, kind, task_id, writer, digest) != link:
                 raise _Bad(seq, "its header does not match the hash chain")
-            if chain.body_digest(salt, body) != digest:
+            if body is not None and chain.body_digest(salt, body) != digest:
                 raise _Bad(seq, "its body does not match its digest")
-            event = ev.decode_event(body)
+            event = None if body is None else ev.decode_event(body)
         except (TypeError, ValueError, struct.error):
             raise _Bad(seq, "it is malformed") from None
-        if event.kind != kind or isinstance(event, ev.ControlEvent) != (task_id is None):
-            raise _Bad(seq, "its header and body disagree")
-        if _ONLY_WRITER.get(type(event), writer) != writer or isinstance(event, ev.CollectiveCreated) != (seq == 1):
-            raise _Bad(seq, f"{writer!r} may not write {kind} here")
         if self.signed < self.seq and writer != self.writer:
             raise _Bad(self.signed + 1, "its commit has no signature")
-        self.tables.apply(seq, at, task_id, event)
-        self._check_content(seq, task_id, event)
+        if event is not None:
+            self._check_event(seq, at, kind, task_id, writer, event)
+        elif task_id is None and kind not in ERASABLE_ALONE:
+            raise _Bad(seq, "its body was erased, which no event of its kind may be")
+        else:
+            self.erased.setdefault(task_id or seq, seq)
         if signature is not None:
             key = self.control.keys.get(writer, "")
             if not isinstance(signature, bytes) or not is_signed(key, chain.commit_message(link), signature):
                 raise _Bad(self.signed + 1, f"its commit, which ends at {seq}, was not signed by {writer!r}")
             self.signed = seq
         self.seq, self.hash, self.writer = seq, link, writer
+
+    def _check_event(self, seq: int, at: float, kind: str, task_id: str | None, writer: str, event: ev.Event) -> None:
+        if event.kind != kind or isinstance(event, ev.TaskEvent) == (task_id is None):
+            raise _Bad(seq, "its header and body disagree")
+        is_allowed = _ONLY_WRITER.get(type(event), writer) == writer
+        if isinstance(event, ev.Forgotten):
+            is_allowed = writer in (OPERATOR, ARBITER)
+        if not is_allowed or isinstance(event, ev.CollectiveCreated) != (seq == 1):
+            raise _Bad(seq, f"{writer!r} may not write {kind} here")
+        if task_id in self.erased:
+            raise _Bad(self.erased[task_id], "its body was erased, and the rest of its task was not")
+        self.tables.apply(seq, at, task_id, event)
+        self._check_content(seq, task_id, event)
 
     def _check_content(self, seq: int, task_id: str | None, event: ev.Event) -> None:
         if isinstance(event, ev.ControlEvent):
@@ -152,6 +167,12 @@ class _Audit:
                     self.journal.artifact(image)
             case ev.CheckpointSaved(file=file) | ev.CheckpointRestored(file=file) if file.artifact:
                 self.saved[seq] = file.artifact
+            case ev.Forgotten():
+                named: list[str | int] = [*event.tasks, *event.events]
+                for erased in named:
+                    self.erased.pop(erased, None)
+            case ev.NoteSigned() | ev.ReflexSigned() if not self.control.is_arbiters(event):
+                raise _Bad(seq, "the arbiter did not sign it")
             case ev.DecisionRequested():
                 self.asked[event.id] = asked_digest(task_id or "", event)
             case ev.DecisionAnswered():
@@ -165,6 +186,8 @@ class _Audit:
             raise _Bad(self.seq + 1, f"it is missing: the tail was cut, and the head names event {stored.head.seq}")
         if self.signed < self.seq:
             raise _Bad(self.signed + 1, "its commit has no signature")
+        if self.erased:
+            raise _Bad(min(self.erased.values()), "its body was erased, and no tombstone names it")
         for seal in seals:
             if problem := seal.problem(self.journal, self.control.uuid, self.control.keys[ARBITER]):
                 raise _Bad(min(seal.seq, self.seq + 1), problem)

@@ -14,7 +14,9 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from acc_ray.core.control import Pattern
 from acc_ray.core.errors import AccError, ModelUnavailable
+from acc_ray.core.memories import Findings, Query
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply
 from acc_ray.journal.journal import Journal
@@ -53,6 +55,9 @@ class ArbiterActor(_Shell):
     async def deploy(self, deployment: Deployment) -> None:
         await self._inner.deploy(deployment)
 
+    async def adopt(self, patterns: list[Pattern]) -> None:
+        self._inner.adopt(patterns)
+
 
 class ObserverActor(_Shell):
     def _open(self, host: "RayHost", member: Member) -> Observer:
@@ -70,7 +75,7 @@ class AgentActor(_Shell):
         from acc_ray.tools.code import load
 
         loader = partial(load, Journal.open(self._site.home).artifact)
-        outfit = Outfit(loader, partial(open_backend, partial(RemoteModel, host)), owns_environment=True)
+        outfit = Outfit(loader, partial(open_backend, partial(RemoteModel, host)), host.call, owns_environment=True)
         return Agent(self._site, member.name, outfit, _exit)
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
@@ -100,7 +105,30 @@ class ModelActor(_Shell):
         await self._presence.stop()
 
 
-_SHELLS = {"arbiter": ArbiterActor, "observer": ObserverActor, "agent": AgentActor, "model": ModelActor}
+class MemoryActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Any:
+        from acc_ray.runtime.librarian import Librarian
+
+        os.umask(0o077)  # for the store's files
+        return Librarian(self._site, host.call, _exit)
+
+    async def consult(self, queries: list[Query]) -> list[Findings]:
+        return list(await self._inner.consult(queries))
+
+    async def settle(self) -> None:
+        await self._inner.settle()
+
+    async def learn(self, role: str) -> None:
+        await self._inner.learn(role)
+
+
+_SHELLS = {
+    "memory": MemoryActor,
+    "arbiter": ArbiterActor,
+    "observer": ObserverActor,
+    "agent": AgentActor,
+    "model": ModelActor,
+}
 
 
 class RayHost:

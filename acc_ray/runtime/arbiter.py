@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from acc_ray.core import events as ev
-from acc_ray.core.control import Control
+from acc_ray.core.control import Control, Pattern
 from acc_ray.core.errors import BadInput
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.roles import PinnedRole
@@ -16,12 +16,14 @@ from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import CLUSTER, Leases
 from acc_ray.journal.seals import Seal
+from acc_ray.memory.forgetting import erase, expired
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, members_of
 
 RECONCILE_EVERY = 5.0
 PATIENCE = 30.0  # with an actor that has no lease: Ray may be restarting it
 DRAIN = 30.0
+RETENTION_EVERY = 600.0
 log = logging.getLogger(__name__)
 
 
@@ -47,6 +49,7 @@ class Arbiter:
         self._journal, self._key, self._host = self._presence.journal, site.home.key(ARBITER), host
         self._turn = asyncio.Lock()
         self._missing_since: dict[str, float] = {}
+        self._retention_due = time.monotonic() + RETENTION_EVERY
         self._loop = asyncio.create_task(self._reconcile())
 
     async def deploy(self, deployment: Deployment) -> None:
@@ -60,7 +63,15 @@ class Arbiter:
             wanted = members_of(self._journal.control())
             await self._dismiss({*stale, *(self._running() - wanted.keys())}, DRAIN)
             await asyncio.gather(*map(self._host.ensure, wanted.values()))
+            await asyncio.to_thread(self._retire_old_tasks)
             self._seal()
+
+    def adopt(self, patterns: list[Pattern]) -> None:
+        """Sign what the memory has learned: a note whose episodes people reviewed, a reflex that its role asks for."""
+        control = self._journal.control()
+        sound = [control.sign_pattern(self._key, pattern) for pattern in patterns if self._is_sound(control, pattern)]
+        if sound:
+            self._journal.write(self._key, Write(None, sound))
 
     async def stop(self, drain: float) -> None:
         async with self._turn:
@@ -71,6 +82,26 @@ class Arbiter:
             await self._dismiss({*members, *self._running()} - agents, 0)
             self._seal()
             await self._presence.stop()
+
+    def _is_sound(self, control: Control, pattern: Pattern) -> bool:
+        role = control.role(pattern.role)
+        if isinstance(pattern, ev.ReflexSigned):
+            reaches_target = pattern.agreement >= role.reflex_target > 0 and pattern.behaviour == role.behaviour
+            return pattern.threshold is None or reaches_target
+        cited = self._journal.tasks(pattern.cites)
+        scopes = {(task.request.role, task.request.principal) for task in cited if task.feedback}
+        return sum(task.feedback is not None for task in cited) == len(pattern.cites) and scopes == {
+            (pattern.role, pattern.principal)
+        }
+
+    def _retire_old_tasks(self) -> None:
+        control = self._journal.control()
+        for role in map(control.role, control.roles):
+            while role.retention_days and (old := expired(self._journal, role.name, role.retention_days)).tasks:
+                erase(
+                    self._journal, self._key, old, ARBITER, f"{role.name} keeps tasks for {role.retention_days:g} days."
+                )
+                self._journal.db.purge(rewrite=False)
 
     def _changes(self, control: Control, deployment: Deployment, roles: list[PinnedRole]) -> list[Write]:
         events: list[ev.Event] = [deployment.settings] if deployment.settings != control.settings else []
@@ -120,6 +151,9 @@ class Arbiter:
                 async with self._turn:
                     self._seal()
                     await self._replace_missing()
+                if time.monotonic() > self._retention_due:
+                    self._retention_due = time.monotonic() + RETENTION_EVERY
+                    await asyncio.to_thread(self._retire_old_tasks)
             except Exception:
                 log.exception("A pass of the reconcile loop failed")
 

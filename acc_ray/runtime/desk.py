@@ -20,6 +20,7 @@ from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.models.backends import OpenBackend
 from acc_ray.models.failover import Failover, out_of_zone
+from acc_ray.runtime.recall import Call, Recaller
 from acc_ray.tools import oversized
 from acc_ray.tools.code import Loader
 from acc_ray.tools.toolbox import Servers, Toolbox
@@ -51,6 +52,7 @@ class Outfit:
 
     load: Loader
     open_backend: OpenBackend
+    call: Call
     owns_environment: bool
 
 
@@ -61,6 +63,7 @@ class Desk:
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
         self._agent_id, self._role, self._outfit = agent_id, agent_id.rpartition("-")[0], outfit
         self.command_slots = asyncio.Semaphore(COMMANDS_AT_ONCE)
+        self.recaller = Recaller(journal, writer, outfit.call, lambda: self.kit.control)
         self._servers = Servers()
         self._policy = Policy.load(journal.home.path / "cache")
         self._backends: dict[Model, Backend] = {}
@@ -108,6 +111,8 @@ class Desk:
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)
         try:
-            return Toolbox(role, control.roles[role.name].import_roots, self._outfit.load, self._servers, reader)
+            return Toolbox(
+                role, control.roles[role.name].import_roots, self._outfit.load, self._servers, self.recaller, reader
+            )
         except CodeUnavailable as error:
             return str(error)

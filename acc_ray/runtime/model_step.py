@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from acc_ray.core import events as ev
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError
 from acc_ray.core.images import Image
+from acc_ray.core.memories import Memory
 from acc_ray.core.models import Model
 from acc_ray.core.pii import redact, redact_answer
-from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, exchange_of, room_for, size_of
+from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, exchange_of, recollection, room_for, size_of
 from acc_ray.core.roles import READ_RESULT, PinnedRole
 from acc_ray.core.steps import end, may_show_early, missing_tools
 from acc_ray.core.task import TaskState, apply
@@ -20,6 +21,7 @@ from acc_ray.governance.secrets import mask
 from acc_ray.runtime.clearance import rule_on, text_action, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
+from acc_ray.runtime.recall_step import recall, recalled_by
 from acc_ray.runtime.streaming import Stream
 
 SMALL_REMAINDER = 2048  # a larger max_tokens is more than some servers accept
@@ -27,7 +29,8 @@ BUSY_PAUSE = (2.0, 6.0)  # when a rate-limiting server names none
 
 
 async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
-    if owned.desk.kit.role.setpoints.rate_limit_rpm:
+    recalls = owned.desk.kit.role.memory and not (owned.task.recalled or owned.task.turns)
+    if owned.desk.kit.role.setpoints.rate_limit_rpm and not recalls:
         with owned.limited(math.inf):
             await owned.desk.pace_model_call()
     kit, task = owned.desk.kit, owned.task
@@ -37,6 +40,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     ruling = await rule_on(kit, task, action)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
+    if recalls:  # only now, since an embedder must not read an input that the gate denies
+        return await recall(owned, kit, history, ruling)
     asked = kit.models.chain[0]
 
     def prompt_for(model: Model) -> Prompt:
@@ -58,7 +63,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     seconds = time.monotonic() - began
     if reply is None:
         return owned.note(ev.ModelInterrupted(seconds, ruling))
-    text, raws = _text_and_calls(kit.role, reply, [*history, task])
+    text, raws = _text_and_calls(kit.role, reply, [*history, task], owned.memories or ())
     calls = kit.toolbox.calls_of(raws, len(task.turns) + 1, reply.truncated) if raws else ()
     cached = (reply.cache_read_tokens, reply.cache_write_tokens)
     usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, round(seconds, 4), *cached)
@@ -70,7 +75,13 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
     role, tools = kit.role, kit.role.tools
     if task.has_artifacts or any(earlier.has_artifacts for earlier in history):
         tools = (*tools, kit.toolbox.tools[READ_RESULT].spec)
-    messages = conversation(kit.system, [*map(exchange_of, history)], task, room_for(model, task, tools))
+    messages = conversation(
+        kit.system,
+        [*map(exchange_of, history)],
+        recollection(recalled_by(owned, kit)),
+        task,
+        room_for(model, task, tools),
+    )
     images = {}
     for message in messages:
         if message["content"] and message["role"] != "system":
@@ -85,7 +96,9 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
     return Prompt(messages, tools, role.output, require, max_tokens, model.temperature, images, stuck_on)
 
 
-def _text_and_calls(role: PinnedRole, reply: Reply, seen: Sequence[TaskState]) -> tuple[str, Sequence[RawCall]]:
+def _text_and_calls(
+    role: PinnedRole, reply: Reply, seen: Sequence[TaskState], memories: Sequence[Memory]
+) -> tuple[str, Sequence[RawCall]]:
     text, raws = mask(reply.text), [RawCall(raw.tool, mask(raw.arguments), raw.ref) for raw in reply.calls]
     if role.tools and not raws:
         recovered = recover_calls(text)
@@ -95,7 +108,7 @@ def _text_and_calls(role: PinnedRole, reply: Reply, seen: Sequence[TaskState]) -
         if "[" in text and not (role.output and text.lstrip().startswith(("{", '"'))):
             results = [call.text for task in seen for call in task.calls()]
             inputs = [as_text(task.request.input) for task in seen]
-            text, marked = take_markers(text, results + inputs)
+            text, marked = take_markers(text, results + inputs + [memory.text for memory in memories])
             raws += marked
     return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws
 

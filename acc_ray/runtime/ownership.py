@@ -9,6 +9,7 @@ from types import TracebackType
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import Fenced, JournalError
+from acc_ray.core.memories import Memory
 from acc_ray.core.task import TaskState, apply
 from acc_ray.journal.commit import Write
 from acc_ray.runtime.desk import Desk
@@ -47,6 +48,7 @@ class Owned:
     def __init__(self, desk: Desk, task: TaskState) -> None:
         self.desk, self.task = desk, task
         self.interrupted = False
+        self.memories: list[Memory] | None = None  # what it recalled, once read
         self._unsaved: list[ev.TaskEvent] = []
         self._saving: asyncio.Task[None] | None = None
         self._limits: list[Limit] = []
@@ -80,7 +82,7 @@ class Owned:
             raise Fenced(f"Task {task.id!r} now belongs to another agent.")
         for event in self._unsaved:
             task = apply(task, event)
-        self.task, self.interrupted = task, False
+        self.task, self.interrupted, self.memories = task, False, None
 
     def limited(self, seconds: float, effect: bool = False) -> Limit:
         grace = EFFECT_GRACE if effect else 0

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from acc_ray.core.control import Control
+from acc_ray.core.memories import MEMORY
 from acc_ray.core.models import EMBEDDED_MODEL, Model
 from acc_ray.core.values import digest_of
 
@@ -13,7 +14,7 @@ OBSERVER = "observer"
 @dataclass(frozen=True)
 class Member:
     name: str
-    kind: Literal["arbiter", "observer", "agent", "model"]
+    kind: Literal["arbiter", "observer", "agent", "model", "memory"]
     model: Model | None = None
 
 
@@ -27,5 +28,6 @@ def members_of(control: Control) -> dict[str, Member]:
     members = [Member(OBSERVER, "observer")]
     for role in map(control.role, control.roles):
         members += [Member(agent_id, "agent") for agent_id in role.agent_ids]
+        members += [Member(MEMORY, "memory")] if role.needs_memory else []
         members += [model_member(model) for model in role.models if model.backend == "embedded"]
     return {member.name: member for member in members}

@@ -71,7 +71,10 @@ async def _deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
         return await owned.commit([ev.OutputRejected("invalid_output", feedback)])
     action = text_action(kit, "output", steps.output_subject(task), value)
     ruling = await rule_on(kit, task, action)
-    done = [ev.TaskEnded("completed", "done", warning, value, ruling=ruling, usage=task.usage)]
+    if task.recalled and task.recalled.unavailable:
+        warning = f"{warning} Done without recall: {task.recalled.unavailable}".strip()
+    source = "reflex" if task.turns[-1].by_reflex else "model"
+    done = [ev.TaskEnded("completed", "done", warning, value, ruling=ruling, usage=task.usage, source=source)]
     return await owned.commit(
         done if ruling.verdict == "allow" else withhold(kit, task, action, ruling), ruling.control
     )

@@ -15,10 +15,11 @@ from typing import Any
 
 from acc_ray.client.collective import Collective
 from acc_ray.client.launch import launch
-from acc_ray.client.plan import make_plan
+from acc_ray.client.plan import Wishes, make_plan
 from acc_ray.config.project import StrPath
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
+from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend
 from acc_ray.core.roles import Code, Role
@@ -51,14 +52,15 @@ def start(
     name: str = "test",
     home: StrPath | None = None,
     headless: bool = False,
+    index: Index | None = None,
+    rebuild_index: bool = False,
 ) -> LocalCollective:
     """Tools are called as they are, not copied, so a test sees what they change. No project file is read."""
     place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
     declared = model if isinstance(model, Model | list) else _SCRIPTED
     opener: OpenBackend = partial(open_backend, embedded_here) if isinstance(model, Model | list) else lambda _: model
-    plan = make_plan(name, place, roles, declared, code, headless, project=None)
-    outfit = Outfit(code.load, opener, owns_environment=False)
-    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, outfit))
+    plan = make_plan(name, place, roles, declared, code, Wishes(headless, index, rebuild_index), project=None)
+    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, code, opener))
     if home is None:
         weakref.finalize(channel, rmtree, place.path, ignore_errors=True)
     return LocalCollective(channel, created)
@@ -83,9 +85,9 @@ class _LiveCode:
 class _LocalCrew:
     """Both the client's way to the actors and the arbiter's host for them."""
 
-    def __init__(self, home: Home, outfit: Outfit) -> None:
+    def __init__(self, home: Home, code: _LiveCode, opener: OpenBackend) -> None:
         self.holder = Holder(secrets.token_hex(8), "in-process", "", "", socket.gethostname(), os.getpid())
-        self._site, self._outfit = Site(home, self.holder.id), outfit
+        self._site, self._outfit = Site(home, self.holder.id), Outfit(code.load, opener, self.call, False)
         self._actors: dict[str, Any] = {}
 
     async def call(self, name: str, method: str, *arguments: object) -> Any:
@@ -127,6 +129,10 @@ class _LocalCrew:
                 return Arbiter(self._site, self, on_fenced)
             case "observer":
                 return Observer(self._site, on_fenced)
+            case "memory":
+                from acc_ray.runtime.librarian import Librarian
+
+                return Librarian(self._site, self.call, on_fenced)
             case "agent":
                 return Agent(self._site, member.name, self._outfit, on_fenced)
         return Presence(self._site, member.name, on_fenced)  # each agent loads the embedded model for itself

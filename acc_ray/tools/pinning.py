@@ -19,7 +19,7 @@ from acc_ray.core.roles import Code, PinnedRole, Role, ToolSpec
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import JsonObject, as_text, checked_input, digest_of
 from acc_ray.governance import secrets
-from acc_ray.tools.builtin.catalog import BUILTINS, COMMANDS, FETCH, FILE_TOOLS, builtin_tools
+from acc_ray.tools.builtin.catalog import BUILTINS, COMMANDS, FETCH, NEED_WORKSPACE, builtin_tools
 from acc_ray.tools.code import CodeStore, resolve
 from acc_ray.tools.tool import AnyTool, Tool, schema_of
 
@@ -54,7 +54,7 @@ class Pinner:
 
     def _placed(self, role: Role, tools: Sequence[Any]) -> Role:
         """With every path absolute, since agents run in another folder."""
-        needs_one = any(tool in FILE_TOOLS if isinstance(tool, str) else tool.spec.edits for tool in tools)
+        needs_one = any(tool in NEED_WORKSPACE if isinstance(tool, str) else tool.spec.edits for tool in tools)
         workspace = role.workspace or (DEFAULT_WORKSPACE if needs_one else None)
         read = [_path(self.folder, path).resolve() for path in role.sandbox.read]
         if absent := [path for path in read if not path.exists()]:
@@ -111,7 +111,7 @@ def placed_server(server: McpServer | str, folder: Path) -> McpServer:
 
 
 def discover(server: McpServer) -> list[ToolSpec]:
-    _check_installed("mcp")
+    check_installed("mcp")
     from acc_ray.tools.mcp import remote
 
     return remote.discover(server)
@@ -124,9 +124,11 @@ def _path(folder: Path, given: str) -> Path:
         raise BadInput(f"{given!r} starts with the home of a user who does not exist.") from None
 
 
-def _check_installed(extra: str) -> None:
-    if not find_spec(extra):
-        raise BadInput(f"the package {extra} is not installed. In acc-ray's folder, run: pip install '.[{extra}]'")
+def check_installed(extra: str, package: str = "") -> None:
+    if not find_spec(package or extra):
+        raise BadInput(
+            f"the package {package or extra} is not installed. In acc-ray's folder, run: pip install '.[{extra}]'"
+        )
 
 
 def _imported(thing: Any) -> Any:
@@ -150,7 +152,7 @@ def _builtin_specs(role: Role, names: Sequence[str]) -> dict[str, ToolSpec]:
     """An approval holds for a tool with these bounds, and no others."""
     for entry in role.destinations if FETCH in names else ():
         check_destination(entry)
-    bounds: JsonObject = dict.fromkeys(FILE_TOOLS, role.workspace) | {FETCH: [*role.destinations]}
+    bounds: JsonObject = dict.fromkeys(BUILTINS, role.workspace) | {FETCH: [*role.destinations]}
     bounds |= dict.fromkeys(COMMANDS, (role.workspace, role.sandbox.model_dump(mode="json")))
     return {name: t.spec.but(code=Code(digest_of(bounds[name]))) for name, t in builtin_tools(role, names).items()}
 
@@ -165,7 +167,7 @@ def _pin_model(model: Model | str) -> Model:
     if isinstance(model, str):
         raise BadInput(f"model {model!r} is known by its id only to a project. Pass an acc.Model.")
     if model.backend == "anthropic":
-        _check_installed("anthropic")
+        check_installed("anthropic")
     if model.backend == "embedded" and model.model and (folder := Path(model.model).expanduser()).is_dir():
         return model.but(model=str(folder.resolve()))
     return model

@@ -22,6 +22,7 @@ from acc_ray.tools.tool import AnyTool, Context, Tool
 from acc_ray.tools.workspace import Workspace
 
 if TYPE_CHECKING:
+    from acc_ray.tools.builtin.documents import Shelves
     from acc_ray.tools.mcp.connection import Connection
 
 _FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
@@ -61,12 +62,20 @@ class Servers:
 
 
 class Toolbox:
-    def __init__(self, role: PinnedRole, roots: Sequence[str], load: Loader, servers: Servers, reader: AnyTool) -> None:
+    def __init__(
+        self,
+        role: PinnedRole,
+        roots: Sequence[str],
+        load: Loader,
+        servers: Servers,
+        shelves: "Shelves",
+        reader: AnyTool,
+    ) -> None:
         self._role = role
         servers.keep_only(role.mcps)
         self.workspace = Workspace(role.workspace) if role.workspace else None
         try:
-            functions = builtin_tools(role, [spec.name for spec in role.tools if spec.is_builtin])
+            functions = builtin_tools(role, [spec.name for spec in role.tools if spec.is_builtin], shelves)
             self.tools: dict[str, LoadedTool] = {}
             for spec in role.tools:
                 assert spec.code

@@ -2,18 +2,23 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acc_ray.core.roles import PinnedRole, Role, ToolSpec
 from acc_ray.tools.tool import AnyTool, Tool
 from acc_ray.tools.workspace import Workspace
+
+if TYPE_CHECKING:
+    from acc_ray.tools.builtin.documents import Shelves
 
 READERS = ("ls_dir", "stat_path", "read_text_head", "read_text_tail", "grep_text", "find_files")
 EDITORS = ("fs_write", "fs_edit")
 FILE_TOOLS = ("fs_read", *EDITORS, *READERS)
 COMMANDS = ("shell_exec", "python_exec")
 FETCH = "http_fetch"
-BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH)
+DOCUMENTS = ("doc_ingest", "doc_retrieve")
+NEED_WORKSPACE = (*FILE_TOOLS, "doc_ingest")
+BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH, *DOCUMENTS)
 
 
 def is_command(tool: ToolSpec | None) -> bool:
@@ -24,7 +29,9 @@ def runs_commands(role: PinnedRole) -> bool:
     return any(map(is_command, role.tools))
 
 
-def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, AnyTool]:
+def builtin_tools(
+    role: Role | PinnedRole, names: Collection[str], shelves: "Shelves | None" = None
+) -> dict[str, AnyTool]:
     """Bound to the role's workspace, sandbox and destinations. Only what is named is imported."""
     root = Path(role.workspace) if role.workspace else None
     taints = root is not None and not role.trust_workspace
@@ -52,4 +59,13 @@ def builtin_tools(role: Role | PinnedRole, names: Collection[str]) -> dict[str, 
 
         options = {"effect": "read", "destination": "url", "untrusted_output": True}
         declared.append((Fetch(role.destinations), FETCH, options))
+    if wanted := [name for name in names if name in DOCUMENTS]:
+        from acc_ray.tools.builtin.documents import Documents
+
+        documents = Documents(role.name, Workspace(root) if root else None, shelves)
+        kinds = {
+            "doc_ingest": {"effect": "edit", "idempotent": True},
+            "doc_retrieve": {"effect": "read", "untrusted_output": True},
+        }
+        declared += [(documents, name, kinds[name]) for name in wanted]
     return {name: Tool(getattr(owner, name), **options) for owner, name, options in declared}

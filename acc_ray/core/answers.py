@@ -1,0 +1,20 @@
+"""Whether a role's answers come from a closed set, as a reflex needs."""
+
+from acc_ray.core.values import Json, JsonObject
+
+MAX_DEPTH = 8
+
+
+def is_closed(schema: Json, root: JsonObject | None = None, depth: int = 0) -> bool:
+    """An enum or a truth value, a choice among those, or an object of nothing else."""
+    if not isinstance(schema, dict) or depth > MAX_DEPTH:
+        return False
+    root = root or schema
+    if "enum" in schema or "const" in schema or schema.get("type") in ("boolean", "null"):
+        return True
+    if "$ref" in schema:
+        inner = [root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"))]
+    else:
+        inner = schema.get("anyOf") or schema.get("oneOf") or [*schema.get("properties", {}).values()]
+    is_open_object = schema.get("additionalProperties", False) is not False
+    return bool(inner) and not is_open_object and all(is_closed(each, root, depth + 1) for each in inner)

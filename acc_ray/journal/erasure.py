@@ -1,0 +1,37 @@
+"""Erasing bodies. Headers, digests and the chain stay, so the journal still verifies."""
+
+from collections.abc import Iterable, Iterator
+
+from acc_ray.core import events as ev
+from acc_ray.journal.schema import chunks, marks
+from acc_ray.journal.sqlite import Connection, Row
+
+ERASABLE_ALONE = ("memory.remembered", "note.signed")  # any other event goes only with its whole task
+_MAY_SHARE_ARTIFACTS = """
+    SELECT body FROM events WHERE (kind = 'task.accepted' AND CAST(body AS TEXT) LIKE '%"images":%')
+    OR (kind = 'tool.finished' AND CAST(body AS TEXT) LIKE '%"artifact":%')
+"""
+
+
+def erase(db: Connection, forgotten: ev.Forgotten) -> None:
+    artifacts: set[str] = set()
+    for ids in chunks([*forgotten.tasks]):
+        among = f"IN ({marks(len(ids))})"
+        artifacts.update(_artifacts(db.query(f"SELECT body FROM events WHERE task {among} AND body IS NOT NULL", ids)))
+        db.query(f"UPDATE events SET salt = NULL, body = NULL WHERE task {among}", ids)
+        db.query(f"DELETE FROM decisions WHERE task {among}", ids)
+        db.query(f"DELETE FROM tasks WHERE id {among}", ids)  # the commit writes their tombstones
+    for seqs in chunks(forgotten.events):
+        where = f"seq IN ({marks(len(seqs))}) AND kind IN ({marks(len(ERASABLE_ALONE))})"
+        db.query(f"UPDATE events SET salt = NULL, body = NULL WHERE {where}", [*seqs, *ERASABLE_ALONE])
+    for digest in artifacts.difference(_artifacts(db.query(_MAY_SHARE_ARTIFACTS))) if artifacts else ():
+        db.query("DELETE FROM artifacts WHERE digest = ?", [digest])
+
+
+def _artifacts(bodies: Iterable[Row]) -> Iterator[str]:
+    for (body,) in bodies:
+        match ev.decode_event(body):
+            case ev.TaskAccepted(request=request):
+                yield from request.images
+            case ev.ToolFinished(artifact=str(digest)) | ev.CheckpointSaved(file=ev.SavedFile(artifact=str(digest))):
+                yield digest

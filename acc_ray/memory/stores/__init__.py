@@ -1,0 +1,1 @@
+"""Vector stores. They hold no text, and can be built again from the journal."""
