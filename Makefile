@@ -22,6 +22,7 @@ policy:
 
 bench: .venv/installed peers
 	$(BIN)/python benchmarks/throughput.py
+	$(BIN)/python benchmarks/memory_throughput.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/tools.py

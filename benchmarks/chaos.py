@@ -48,7 +48,7 @@ def start(folder, url):
         return f"paid-{key}"
 
     rule = acc.Rule("large", when={"key": {"prefix": "large"}}, then="ask")
-    role = acc.Role("payer", tools=[pay_lookup], rules=[rule], replicas=2)
+    role = acc.Role("payer", tools=[pay_lookup], rules=[rule], replicas=2, memory=False)
     model = acc.Model("openai_compat", model="scripted", base_url=url)
     return acc.start("chaos", [role], model, home=folder / "home", config=os.devnull, standing=True)
 

@@ -24,7 +24,7 @@ def main():
     port = free_port()
     with tempfile.TemporaryDirectory() as folder, model_server(LATENCY_MS) as spare, ThreadPoolExecutor(1) as thread:
         chain = [acc.Model("openai_compat", model="m", base_url=url) for url in (f"http://127.0.0.1:{port}/v1", spare)]
-        roles = [acc.Role("clerk", tools=[lookup], replicas=2)]
+        roles = [acc.Role("clerk", tools=[lookup], replicas=2, memory=False)]
         with acc.start("failover", roles, chain, home=Path(folder, "home"), config=os.devnull) as team:
             with model_server(LATENCY_MS, port):
                 prompts = [f"Please look up k{number}" for number in range(TASKS)]

@@ -34,7 +34,7 @@ def write_project(folder, rows, labels):
         writer.writerows(rows)
     role = {"purpose": "Name the intent of a bank customer's message.", "output": {"type": "string", "enum": labels}}
     (folder / "roles/labeller").mkdir(parents=True)
-    (folder / "roles/labeller/role.yaml").write_text(json.dumps(role))
+    (folder / "roles/labeller/role.yaml").write_text(json.dumps(role | {"memory": False}))
 
 
 def completed(home):

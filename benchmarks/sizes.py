@@ -52,7 +52,7 @@ def through_the_command(team, folder):
 
 def main():
     with tempfile.TemporaryDirectory() as name, model_server() as url:
-        roles = [acc.Role("plain"), acc.Role("clerk", tools=[lookup])]
+        roles = [acc.Role("plain", memory=False), acc.Role("clerk", tools=[lookup], memory=False)]
         model = acc.Model("openai_compat", model="scripted", base_url=url)
         with acc.start("sizes", roles, model, home=Path(name, "home"), config=os.devnull) as team:
             figures = {"python": dict(through_python(team)), "command": dict(through_the_command(team, Path(name)))}

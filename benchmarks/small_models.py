@@ -42,7 +42,9 @@ def main(backend="embedded", name=None, url=None):
         for file, text in FILES.items():
             Path(workspace, file).write_text(text)
         tools = {"fs_read": "fs_read", "order_status": order_status, "multiply": multiply}
-        roles = [acc.Role(key, tools=[tool], require=[key], workspace=workspace) for key, tool in tools.items()]
+        roles = [
+            acc.Role(key, tools=[tool], require=[key], workspace=workspace, memory=False) for key, tool in tools.items()
+        ]
         with acc.testing.start(roles, acc.Model(backend, model=name, base_url=url, temperature=0)) as team:
             began = time.perf_counter()
             results = [team.map(role, [text], progress=False)[0] for role, text, _ in TASKS]

@@ -96,8 +96,14 @@ def main():
         url = f"http://127.0.0.1:{server.server_port}"
         tools = [nothing, "shell_exec", "python_exec", "fs_read", "fs_edit", "grep_text", "http_fetch"]
         roles = [
-            acc.Role("clerk", tools=tools, mcps=[acc.McpServer("notes", command=MCP)], destinations=["127.0.0.1"]),
-            acc.Role("discreet", pii="redact"),
+            acc.Role(
+                "clerk",
+                tools=tools,
+                mcps=[acc.McpServer("notes", command=MCP)],
+                destinations=["127.0.0.1"],
+                memory=False,
+            ),
+            acc.Role("discreet", pii="redact", memory=False),
         ]
         with acc.start("tools", roles, acc.Model("openai_compat", model="m", base_url=url), home="home") as team:
             figures = {"python": dict(through_python(team, url)), "command": dict(through_the_command(team))}
