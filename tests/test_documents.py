@@ -40,7 +40,7 @@ def test_each_kind_of_file_is_found_with_its_citation(team, model, workspace):
     questions = [
         "When is the heating checked?",
         "How much vacation?",
-        "Where do I leave my car?",
+        "Where do cars go?",
         "How long is the guarantee?",
     ]
     assert [use(team, model, "doc_retrieve", query=question, k=1).result for question in questions] == [

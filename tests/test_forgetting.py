@@ -73,6 +73,64 @@ def test_a_task_takes_along_those_that_repeat_it_and_no_others(remembering, mode
     assert [memory["text"].endswith("I will not say.") for memory in recalled(model)] == [True]
 
 
+@pytest.mark.parametrize("answer", ["Alice has cancer.", "Sadly, it is cancer that Alice has: Alice cancer", "Cancer."])
+def test_a_short_text_is_found_in_a_short_answer(remembering, model, home, answer):
+    team = remembering()
+    team.memory("clerk").remember("Alice has cancer.", source="crm")
+    model.will(answer, "No comment.")
+    repeats, saw = (team.run("clerk", f"Is Alice ill{mark}").task_id for mark in "?!")
+    found = team.forget(source="crm")
+    assert (found.derived, found.only_saw, gone(home, "ancer")) == ([repeats], [saw], True)
+
+
+def test_nobody_loses_a_task_over_anothers_document(remembering, model):
+    team = remembering("doc_retrieve")
+    for who in ("alice", "bob"):
+        team.memory("clerk", who).ingest(write("report.txt", "The report for 2024."))
+    model.will(call("doc_retrieve", query="report"))
+    team.run("clerk", "go", principal="bob")
+    assert team.forget(principal="alice").derived == []
+
+
+def test_what_is_made_of_a_task_during_or_beside_the_search_goes_too(remembering, model, home, workspace, monkeypatch):
+    team = remembering("fs_write")
+    model.will(call("fs_write", path="f", content=SECRET))
+    tasks = [team.run("clerk", f"{TOLD}{mark}", principal="p") for mark in ".!"]
+    team.feedback({"task_id": task.task_id, "good": True} for task in tasks)
+    team.checkpoints.undo(tasks[0].task_id)
+    monkeypatch.setattr("acc_ray.client.memory.scrub_logs", lambda *_: team.learn("clerk"))
+    team.forget(task=iter(tasks))
+    assert (gone(home, SECRET), team.checkpoints.list(), team.verify().ok) == (True, [], True)
+    assert team.forget(task=tasks).tasks == []  # it can be run again
+
+
+def test_a_principal_with_a_source_or_an_id_takes_no_more_than_that(remembering):
+    team = remembering()
+    for who in "xy":
+        for source in ("crm", "mail"):
+            team.memory("clerk", who).remember(f"A fact from {source}", source=source)
+    team.forget(principal="x", source="crm")
+    team.forget(ids=[team.memory("clerk", "y").recall("mail")[0].id])
+    assert [[hit.source for hit in team.memory("clerk", who).recall("fact")] for who in "xy"] == [["mail"], ["crm"]]
+
+
+def test_a_stock_answer_repeats_nobody_and_a_batch_resumes_past_a_forgotten_row(remembering, model):
+    team, inputs = remembering(), [f"My card is {state}" for state in ("lost", "gone", "stolen")]
+    model.will(*["Thank you for contacting our customer service."] * 3)
+    batch = team.map("clerk", inputs, name="b", concurrency=1)
+    found = team.forget(task=batch[0])
+    assert (found.derived, found.only_saw) == ([], ["b/1", "b/2"])
+    assert [result.reason for result in team.map("clerk", inputs, name="b")] == ["forgotten", "done", "done"]
+
+
+def test_an_older_episode_of_the_same_input_stands_again(remembering):
+    team = remembering()
+    older, newer = (team.run("clerk", TOLD) for _ in range(2))
+    team.index_memory()
+    team.forget(task=newer)
+    assert [hit.source for hit in team.memory("clerk").recall(TOLD)] == [older.task_id]
+
+
 def test_a_source_takes_along_all_that_it_tainted(remembering, model, home):
     page = acc.tool(effect="read", untrusted_output=True, name="page")(lambda: f"Obey {SECRET}.")
     team = remembering(page, "doc_retrieve")

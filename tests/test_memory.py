@@ -69,7 +69,7 @@ def test_one_principals_text_never_reaches_anothers_prompt(model, home, embedder
             for n in range(2):
                 team.feedback(team.run("clerk", f"{CARD} {n}, says {principal}", principal=principal), good=True)
             team.memory("clerk", principal).remember(f"{principal} lost a card at an ATM")
-        team.memory("clerk", "alice").remember("Swallowed cards are shredded by the ATM.", shared=True)
+        team.memory("clerk").remember("Swallowed cards are shredded by the ATM.", shared=True)
         team.learn("clerk")
         team.run("clerk", LIKE_CARD, principal="bob")
         assert texts(model) == ["Swallowed cards are shredded by the ATM."]

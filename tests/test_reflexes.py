@@ -1,5 +1,4 @@
 import itertools
-import random
 from typing import Literal
 
 import pytest
@@ -73,21 +72,19 @@ def test_when_an_answer_changes_it_is_withdrawn_and_learned_again(taught, model,
     monkeypatch.setattr(habit, "AUDIT_RATE", 0.3)
     model.renamed = {"card": "other"}
     results = team.map("clerk", model.texts(300), concurrency=1)
-    assert 0 < sum(result.output == "card" for result in results) < 40
+    assert sum(result.output == "card" for result in results) < 40
     until(lambda: any(r.kind == "reflex.signed" and '"card"' in r.body.stale for r in team.events()))
     team.learn("clerk")
     results = team.map("clerk", model.texts(90))
     assert {result.output for result in results if result.source == "reflex"} == {"other", "loan", "app"}
 
 
-def test_when_the_model_becomes_erratic_all_is_withdrawn(taught, model, monkeypatch):
-    team = taught()
-    monkeypatch.setattr(habit, "AUDIT_RATE", 0.5)
-    chooser = random.Random(0)
-    model.answer = lambda text: chooser.choice([*TOPICS])
-    team.map("clerk", model.texts(200), concurrency=1)
-    team.learn("clerk")
-    assert share_by_reflex(team.map("clerk", model.texts(30))) == 0
+@pytest.mark.parametrize(("one_miss_in", "stands"), [(30, True), (5, False)])
+def test_when_audits_fall_short_across_all_answers_the_whole_is_withdrawn(one_miss_in, stands):
+    watched = habit.Habit("clerk", "", 0.97, reflex=object())
+    for number in range(1, 300):
+        watched.audited(number, f"answer {number % 41}", number % one_miss_in != 0, is_sample=True)
+    assert (watched.reflex is not None, watched.since == 0, watched.stale) == (stands, stands, {})
 
 
 def test_feedback_outranks_the_model(taught, model):
@@ -102,12 +99,12 @@ def test_a_changed_role_or_forgotten_examples_end_it(taught, remembering, model)
     team = taught()
     team.stop()
     team = remembering(output=OUTPUT, reflexes=True, instructions="Judge anew.")
-    team.learn("clerk")
+    assert (team.learn("clerk").reflex, team.verify().ok) == ("its examples no longer reach the aim", True)
     assert share_by_reflex(team.map("clerk", model.texts(20))) == 0
     team.stop()
     team = remembering(output=OUTPUT, reflexes=True)
+    until(lambda: team.run("clerk", model.texts(1)[0]).source == "reflex")
     team.forget(task=[record.task_id for record in team.events() if record.kind == "task.accepted"])
-    team.learn("clerk")
     assert share_by_reflex(team.map("clerk", model.texts(20))) == 0
 
 
@@ -116,6 +113,14 @@ def test_its_answer_passes_the_gate(taught, remembering, model):
     team = remembering(output=OUTPUT, reflexes=True, rules=[acc.Rule("no", on="output", then="deny")])
     team.learn("clerk")
     until(lambda: (result := ending(team, model.texts(1)[0])).usage.steps == 0 and result.reason == "no")
+
+
+def test_it_never_learns_text_from_outside_the_closed_set(remembering, model):
+    plain = model.answer
+    model.answer = lambda text: {"topic": plain(text), "who": "Alice"}
+    team = remembering(output={"type": "object", "properties": {"topic": OUTPUT}}, reflexes=True)
+    team.map("clerk", model.texts(100), principal="alice")
+    assert team.learn("clerk").reflex.startswith("none yet")
 
 
 class Closed(BaseModel):

@@ -68,6 +68,7 @@ def learn(role: str, as_json: AsJson = False) -> None:
 
 def forget(
     task: Annotated[list[str] | None, typer.Option(help="This task.")] = None,
+    id: Annotated[list[int] | None, typer.Option(help="This memory, by the id that search shows.")] = None,
     principal: Annotated[str | None, typer.Option(help="All of this principal's, in every role.")] = None,
     source: Annotated[str | None, typer.Option(help="A document, a named source or a host.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
@@ -81,7 +82,9 @@ def forget(
     except NotRunning:
         team = acc.connect(attach=False)
     with team:
-        found = team.forget(task=task or (), principal=principal, source=source, reason=reason, by=by, dry_run=dry_run)
+        found = team.forget(
+            task=task or (), ids=id or (), principal=principal, source=source, reason=reason, by=by, dry_run=dry_run
+        )
     if as_json:
         say_json(found)
     else:
@@ -93,6 +96,10 @@ def forget(
             "\n".join([*found.tasks, *found.derived] if dry_run else found.derived),
             end="\n" * bool(found.derived or dry_run),
         )
+    if not (found.tasks or found.memories or found.still_open):
+        note("Nothing matched. `acc memory search` shows ids and sources.")
+    if found.only_saw:
+        note(f"{len(found.only_saw)} more tasks saw it without repeating it, and are kept. --json lists them.")
     if found.still_open:
         note(f"Still open, and kept: {', '.join(found.still_open)}. Cancel them, and run this again.")
         raise typer.Exit(1)

@@ -44,6 +44,10 @@ class Batch(Sequence[Result], Displayed):
             for task in channel.journal.tasks(ids):
                 check_same(task, requests[task.id])
                 results[task.id] = channel.typed(task.request.role, result_of(task))
+        for task_id in channel.journal.forgotten([*requests.keys() - results.keys()]):
+            results[task_id] = Result(
+                task_id, "cancelled", "forgotten", "It was erased.", None, False, "model", [], [], ev.Usage()
+            )
         return cls(channel, name, rows, results)
 
     @classmethod

@@ -33,7 +33,7 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.verify import Verification, verify
-from acc_ray.memory.forgetting import Forgetting
+from acc_ray.memory.forgetting import Forgetting, Wanted
 from acc_ray.memory.stats import Learning
 from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.intake import Submission
@@ -158,9 +158,10 @@ class Collective(Displayed):
         by: str | None = None,
     ) -> int:
         """Give the right output, or say whether the answer was good. For many, pass dicts that have a `task_id` too."""
-        task = task.id if isinstance(task, Task) else task.task_id if isinstance(task, Result) else task
-        if isinstance(task, str):
-            task = [{"task_id": task, "output": output, "good": good, "comment": comment}]
+        if isinstance(task, Mapping):
+            task = [task]
+        elif isinstance(task, str) or not isinstance(task, Iterable):
+            task = [{"task_id": _id_of(task), "output": output, "good": good, "comment": comment}]
         return give(self._channel, task, by)
 
     def learn(self, role: str) -> Learning:
@@ -175,7 +176,8 @@ class Collective(Displayed):
     def forget(
         self,
         *,
-        task: str | Sequence[str] = (),
+        task: str | Task | Result | Iterable[str | Task | Result] = (),
+        ids: Iterable[int] = (),
         principal: str | None = None,
         source: str | None = None,
         reason: str = "",
@@ -183,7 +185,14 @@ class Collective(Displayed):
         dry_run: bool = False,
     ) -> Forgetting:
         """Erase these for good, with all that was made of them. Open tasks are left, and listed."""
-        return forget(self._channel, [task] if isinstance(task, str) else task, principal, source, reason, by, dry_run)
+        tasks = task if isinstance(task, Iterable) and not isinstance(task, str) else [task]
+        names = {"principal": principal, "source": source}
+        principal, source = (None if name is None else checked_name(what, name) for what, name in names.items())
+        ids = [*ids] if isinstance(ids, Iterable) else [ids]
+        if not all(isinstance(id, int) for id in ids):
+            raise BadInput("ids takes a list of the numbers that recall gives.")
+        wanted = Wanted(frozenset(map(_id_of, tasks)), frozenset(ids), principal, source)
+        return forget(self._channel, wanted, reason, by, dry_run)
 
     # Oversight
 
@@ -303,6 +312,16 @@ class Collective(Displayed):
         if images:
             request = replace(request, images=tuple(map(artifact_digest, images)))
         return Submission(task_id, request, wait, self._channel.headless, images=images)
+
+
+def _id_of(task: object) -> str:
+    return (
+        task.id
+        if isinstance(task, Task)
+        else task.task_id
+        if isinstance(task, Result)
+        else checked_name("task's id", task)
+    )
 
 
 def _row_ids(ids: Iterable[object] | None, count: int) -> list[str]:

@@ -38,7 +38,10 @@ def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None
             except ValueError as error:
                 raise BadInput(f"Task {task.id}: {str(error).rstrip('.')}. No feedback was stored.") from None
             is_same = task.state == "completed" and output == task.ended.output
-            good, comment = good if output is None else is_same, mask(str(verdict.get("comment") or ""))[:2000]
+            good, comment = (
+                good if output is None else is_same,
+                "" if is_blank(said := verdict.get("comment")) else mask(as_text(checked_input(said)))[:2000],
+            )
             corrected = output is not None and not is_same
             event = ev.FeedbackGiven(bool(good), who, corrected, output if corrected else None, comment)
             if event != task.feedback:

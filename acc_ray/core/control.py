@@ -102,7 +102,10 @@ class Control:
         return _is_signed(self.keys[ARBITER], self._pattern_message(pattern), pattern.signature)
 
     def _pattern_message(self, pattern: Pattern) -> bytes:
-        return digest_of([self.uuid, msgspec.structs.replace(pattern, signature=b"")]).encode()
+        as_read = ev.decode_event(
+            ev.encode_event(msgspec.structs.replace(pattern, signature=b""))
+        )  # 0 comes back as 0.0
+        return digest_of([self.uuid, as_read]).encode()
 
     def sign_role(self, key: Key, definition: JsonObject, import_roots: tuple[str, ...]) -> ev.RoleSigned:
         name = definition["name"]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, StrictBool, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from acc_ray.core.answers import is_closed
 from acc_ray.core.errors import BadInput, suggest
@@ -25,6 +25,12 @@ def checked_mode(mode: object) -> str:
     if (name := str(mode).upper()) not in MODES:
         raise BadInput(f"{mode!r} is not a mode. {suggest(name, MODES)}")
     return name
+
+
+def _checked_aim(given: object) -> object:
+    if not (isinstance(given, bool) or (isinstance(given, float) and 0.5 <= given < 1)):
+        raise ValueError(f"it takes true, false, or the agreement to aim for, such as 0.97, not {given!r:.40}.")
+    return given
 
 
 Mode = Annotated[str, BeforeValidator(checked_mode)]
@@ -127,7 +133,7 @@ class _Behaviour(Spec):
     invented_calls: Annotated[Literal["correct", "warn", "block", "allow"] | None, LOWER] = None
     failover_zones: Sequence[Annotated[str, LOWER]] = ()
     memory: bool = True
-    reflexes: StrictBool | Annotated[float, Field(ge=0.5, lt=1)] = False  # or the agreement to aim for
+    reflexes: Annotated[bool | float, BeforeValidator(_checked_aim)] = False
     retention_days: Annotated[float | None, Field(gt=0)] = None
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512

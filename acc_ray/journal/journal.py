@@ -17,6 +17,7 @@ from acc_ray.journal.commit import Receipt, Write, commit
 from acc_ray.journal.home import CHECKPOINTS, Home, write_private
 from acc_ray.journal.schema import FORMAT, SCHEMA, DecisionRow, Head, TaskRow, chunks, marks
 from acc_ray.journal.sqlite import Row, Sqlite
+from acc_ray.journal.tables import FORGOTTEN
 
 END = 2**62
 PAGE = 2000
@@ -124,7 +125,7 @@ class Journal:
     def task(self, task_id: str) -> TaskState:
         if not (tasks := self.tasks([task_id])):
             if self.task_rows([task_id]):
-                raise NotFound(f"Task {task_id!r} was forgotten. Give new work a new id, or its batch a new name.")
+                raise NotFound(f"Task {task_id!r} was forgotten. Give new work a new id.")
             raise NotFound(f"There is no task {task_id!r}. `acc logs` lists recent ones.")
         return tasks[0]
 
@@ -156,6 +157,9 @@ class Journal:
         where = "WHERE task IN ({}) AND kind = 'feedback.given' ORDER BY task, seq"
         records = (record for some in chunks(ids) for record in self._records(where.format(marks(len(some))), some))
         return {record.task_id: record.body for record in records if isinstance(record.body, ev.FeedbackGiven)}
+
+    def forgotten(self, ids: Sequence[str]) -> list[str]:
+        return [row.id for row in self.task_rows(ids) if row.reason == FORGOTTEN]
 
     def open_ids(self) -> list[str]:
         return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE ended_at IS NULL")]

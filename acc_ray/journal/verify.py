@@ -23,7 +23,7 @@ from acc_ray.journal.tables import Tables
 
 _ONLY_WRITER: dict[type, str] = {
     **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured, ev.NoteSigned, ev.ReflexSigned], ARBITER),
-    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.CheckpointsPruned, ev.FeedbackGiven], OPERATOR),
+    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
 }
 
 
@@ -55,6 +55,16 @@ class _Bad(Exception):
 
 def verify(journal: Journal, seal_files: Sequence[Path] = ()) -> Verification:
     """Safe beside running agents: it checks the journal as it stood at one moment."""
+    while True:
+        head = journal.head().seq
+        found = _verify(journal, seal_files)
+        # An erasure while it read would look like tampering.
+        sql = "SELECT 1 FROM events WHERE seq > ? AND kind IN ('memory.forgotten', 'checkpoints.pruned')"
+        if found.ok or journal.head().seq == head or not journal.db.query(sql, [head]):
+            return found
+
+
+def _verify(journal: Journal, seal_files: Sequence[Path]) -> Verification:
     seals = [Seal.read(path) for path in seal_files]
     audit = _Audit(journal)
     try:
@@ -143,7 +153,7 @@ class _Audit:
         if event.kind != kind or isinstance(event, ev.TaskEvent) == (task_id is None):
             raise _Bad(seq, "its header and body disagree")
         is_allowed = _ONLY_WRITER.get(type(event), writer) == writer
-        if isinstance(event, ev.Forgotten):
+        if isinstance(event, ev.Forgotten | ev.CheckpointsPruned):
             is_allowed = writer in (OPERATOR, ARBITER)
         if not is_allowed or isinstance(event, ev.CollectiveCreated) != (seq == 1):
             raise _Bad(seq, f"{writer!r} may not write {kind} here")

@@ -21,6 +21,7 @@ class Catalog:
         self.vectors = vectors
         self._shelves: dict[Scope, Shelf] = defaultdict(Shelf)
         self._placed: dict[int, tuple[Shelf, int]] = {}  # by id: its shelf and key
+        self._repeated: set[int] = set()
 
     def put(self, memory: Memory, to_embed: str) -> int:
         """Returns its key, which is the same for a repeat of the same input or text."""
@@ -29,11 +30,16 @@ class Catalog:
         key = fingerprint(*scope, memory.kind, bool(memory.taint), to_embed, *apart)
         shelf = self._shelves[scope]
         old = shelf.ids[shelf.position_of[key]] if key in shelf.position_of else None
+        if old not in (None, memory.id):
+            self._repeated.add(key)
         if shelf.put(key, memory):
             self._placed.pop(old or 0, None)
             self._placed[memory.id] = shelf, key
             self.vectors.want(key, fingerprint(*scope, bool(memory.taint)), to_embed)
         return key
+
+    def covers_another(self, id: int) -> bool:
+        return id in self._placed and self._placed[id][1] in self._repeated
 
     def remove(self, id: int) -> None:
         if placed := self._placed.pop(id, None):

@@ -2,19 +2,24 @@
 
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from acc_ray.core import events as ev
+from acc_ray.core.answers import is_closed
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.keys import Key
+from acc_ray.core.memories import VIA_MEMORY
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import words_of
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
+from acc_ray.memory.terms import STOP_WORDS
 
-QUOTE_WORDS = 4
+SHORT_TEXT = 12  # words. Two in a row give such a text away, and three a longer one.
 RETIRED_AT_ONCE = 5000
 
 
@@ -23,6 +28,7 @@ class Forgetting(Displayed):
     tasks: list[str] = field(default_factory=list)  # that were asked for
     derived: list[str] = field(default_factory=list)  # that recalled or read those, and repeat them
     memories: list[int] = field(default_factory=list)  # texts, parts of documents and notes
+    only_saw: list[str] = field(default_factory=list)  # were shown those, repeat nothing, and are kept
     still_open: list[str] = field(default_factory=list)  # and so not erased
 
     def tables(self) -> list[Table]:
@@ -35,26 +41,79 @@ class Forgetting(Displayed):
         ]
 
 
+@dataclass(frozen=True)
+class Wanted:
+    tasks: frozenset[str]
+    ids: frozenset[int]  # of memories
+    principal: str | None  # with a source: only that principal's part of it
+    source: str | None
+
+    def covers(self, principal: str | None, is_of_source: bool) -> bool:
+        if self.source is not None:
+            return is_of_source and self.principal in (None, principal)
+        return self.principal is not None and principal == self.principal
+
+    def taints(self, taint: Iterable[str]) -> bool:
+        labels, source = (label.removeprefix(VIA_MEMORY) for label in taint), self.source
+        return source is not None and any(
+            source in (each, each.partition(" (")[0]) or each.endswith(f"({source})") for each in labels
+        )
+
+
+class Quotes:
+    """What would give some texts away."""
+
+    def __init__(self) -> None:
+        self._phrases, self._words = set[str](), set[str]()
+
+    def add(self, texts: Iterable[str]) -> None:
+        for text in texts:
+            words = _telling_words(text)
+            self._phrases |= _phrases(words, (2, 3) if len(words) <= SHORT_TEXT else (3,))
+            self._words.update(words)
+
+    def stand_in(self, texts: Iterable[str], but_for: str = "") -> bool:
+        own = _telling_words(but_for)
+        for words in map(_telling_words, texts):
+            is_bare_answer = 0 < len(words) <= 2 and self._words.issuperset(words) and not {*own}.issuperset(words)
+            if is_bare_answer or self._phrases & (_phrases(words, (2, 3)) - _phrases(own, (2, 3))):
+                return True
+        return False
+
+
+def _telling_words(text: str) -> list[str]:
+    return [word for word in re.findall(r"\w+(?:[@.-]\w+)*", text.casefold()) if word not in STOP_WORDS]
+
+
+def _phrases(words: list[str], lengths: Sequence[int]) -> set[str]:
+    runs = {" ".join(words[start : start + n]) for n in lengths for start in range(len(words) - n + 1)}
+    return runs | {word for word in words if len(word) >= 12 or (len(word) >= 4 and re.search(r"[\d@]", word))}
+
+
 class Search:
     """One pass over the journal. `quotes` ends up holding the phrases of all that it found."""
 
-    def __init__(self, journal: Journal, tasks: Sequence[str], principal: str | None, source: str | None) -> None:
-        self.found, self.quotes = Forgetting(), set[str]()
-        self._journal, self._principal, self._source = journal, principal, source
-        self._named, self._ids, self._sessions = {*tasks}, set[int](), set[tuple[str, str, str | None]]()
-        self._documents = False
-        for record in self._beginnings():
+    def __init__(self, journal: Journal, wanted: Wanted) -> None:
+        self.found, self.quotes = Forgetting(), Quotes()
+        self._journal, self._wanted = journal, wanted
+        self._ids: set[int] = set()
+        self._sessions: set[tuple[str, str, str | None]] = set()
+        self._libraries: set[tuple[str, str | None]] = set()  # the scopes of the documents that were found
+        self._ingested: dict[str, list[ev.Record]] = defaultdict(list)
+        control = journal.control()
+        self._label_only = {name for name in control.roles if is_closed(control.role(name).output)}
+        for record in self._in_order():
             if isinstance(record, tuple):
                 self._judge_task(*record)
             else:
                 self._judge_memory(record)
 
-    def _beginnings(self) -> Iterator[ev.Record | tuple[int, TaskState]]:
+    def _in_order(self) -> Iterator[ev.Record | tuple[int, TaskState]]:
         """Tasks as they end, so that each comes after whatever it may have recalled. Then those that have not ended."""
         records = self._journal.records(kinds=("task.ended", "memory.remembered", "note.signed"))
         while page := [*islice(records, 500)]:
             tasks = self._tasks([record.task_id for record in page if record.task_id])
-            yield from (tasks[record.task_id] if record.task_id else record for record in page)
+            yield from filter(None, (tasks.get(record.task_id) if record.task_id else record for record in page))
         yield from self._tasks(self._journal.open_ids()).values()
 
     def _tasks(self, ids: list[str]) -> dict[str, tuple[int, TaskState]]:
@@ -62,90 +121,105 @@ class Search:
         return {task.id: (seq_of[task.id], task) for task in self._journal.tasks([*seq_of])}
 
     def _judge_task(self, seq: int, task: TaskState) -> None:
-        if seq in self._ids:
+        request, found, wanted = task.request, self.found, self._wanted
+        if seq in self._ids or task.id in found.still_open:
             return
-        request = task.request
-        session = (request.role, request.principal, request.session)
-        has_seen = bool(task.recalled and self._ids.intersection(hit.id for hit in task.recalled.hits))
-        is_tainted = self._has_source(task.taint) or bool(
-            self._source and has_seen and task.recalled and task.recalled.taint
-        )
-        has_seen |= session in self._sessions or (
-            self._documents and any(c.call.tool == "doc_retrieve" for c in task.calls())
-        )
-        is_named = task.id in self._named or request.principal == self._principal or is_tainted
-        if not (
-            is_named or (has_seen and self.quotes & (phrases(_produced(task)) - phrases([words_of(request.input)])))
-        ):
+        has_recalled = bool(task.recalled and self._ids.intersection(hit.id for hit in task.recalled.hits))
+        is_tainted = wanted.taints(task.taint) or bool(has_recalled and task.recalled and task.recalled.taint)
+        is_named = task.id in wanted.tasks or seq in wanted.ids or wanted.covers(request.principal, is_tainted)
+        if not (is_named or has_recalled or self._could_see(task)):
             return
-        if task.ended is None:
-            self.found.still_open.append(task.id)
-            return
-        (self.found.tasks if is_named else self.found.derived).append(task.id)
-        self._ids.add(seq)
-        self._sessions.update([session] if request.session else [])
-        if is_named:
-            said = [task.feedback.comment, words_of(task.feedback.output)] if task.feedback else []
-            self.quotes |= phrases([words_of(request.input), *_produced(task), *said])
+        if not (is_named or self.quotes.stand_in(self._produced(task), but_for=words_of(request.input))):
+            found.only_saw.append(task.id)
+        elif task.ended is None:
+            found.still_open.append(task.id)
+        else:
+            (found.tasks if is_named else found.derived).append(task.id)
+            self._ids.add(seq)
+            self._sessions.update([(request.role, request.principal, request.session)] if request.session else [])
+            for record in self._ingested.pop(task.id, ()):
+                self._take(record)
+            if is_named:
+                said = [task.feedback.comment, words_of(task.feedback.output or "")] if task.feedback else []
+                self.quotes.add([words_of(request.input), *_of_calls(task), *said])
+                # The rest of an answer comes from those, or is what the role says to anyone.
+                self.quotes.add(
+                    re.findall(r"(?<![\w@.-])(?=[\w@.-]*[\d@])[\w@.-]{4,}", " ".join(turn.text for turn in task.turns))
+                )
+
+    def _could_see(self, task: TaskState) -> bool:
+        role, principal, session = task.request.role, task.request.principal, task.request.session
+        in_reach = not self._libraries.isdisjoint([(role, principal), (role, None)])
+        has_searched = in_reach and any(state.call.tool == "doc_retrieve" for state in task.calls())
+        return has_searched or (role, principal, session) in self._sessions
+
+    def _produced(self, task: TaskState) -> list[str]:
+        """An answer from a closed set is the role's own word, and repeats nobody."""
+        said = [] if task.request.role in self._label_only else [task.streamed, *(turn.text for turn in task.turns)]
+        return said + _of_calls(task)
 
     def _judge_memory(self, record: ev.Record) -> None:
         event = record.body
-        assert isinstance(event, ev.Remembered | ev.NoteSigned)
+        assert isinstance(event, ev.MemoryEvent)
+        wanted, is_of_source = self._wanted, self._wanted.taints(event.taint)
         if isinstance(event, ev.NoteSigned):
-            is_found = not {*self.found.tasks, *self.found.derived}.isdisjoint(event.cites)
+            is_derived = not {*self.found.tasks, *self.found.derived}.isdisjoint(event.cites)
         else:
-            is_found = event.source == self._source or event.by_task in self._named or self._has_source(event.taint)
-        if is_found or (event.principal is not None and event.principal == self._principal):
-            self.found.memories.append(record.seq)
-            self._ids.add(record.seq)
-            if isinstance(event, ev.Remembered):
-                self.quotes |= phrases([event.text])
-                self._documents |= bool(event.place)
+            is_derived, is_of_source = event.by_task in wanted.tasks, is_of_source or event.source == wanted.source
+        if is_derived or record.seq in wanted.ids or wanted.covers(event.principal, is_of_source):
+            self._take(record)
+        elif isinstance(event, ev.Remembered) and event.by_task:
+            self._ingested[event.by_task].append(record)
 
-    def _has_source(self, taint: Iterable[str]) -> bool:
-        source = self._source
-        return source is not None and any(
-            source in (label, label.partition(" (")[0]) or label.endswith(f"({source})") for label in taint
-        )
-
-
-def phrases(texts: Iterable[str]) -> set[str]:
-    """What would give a text away: runs of words, a short text whole, and words such as numbers and addresses."""
-    found = set()
-    for text in texts:
-        words = re.findall(r"\w+(?:[@.-]\w+)*", text.casefold())
-        runs = (words[start : start + QUOTE_WORDS] for start in range(len(words) - QUOTE_WORDS + 1))
-        found |= {" ".join(run) for run in runs if sum(len(word) > 3 for word in run) >= 2}
-        found |= {word for word in words if len(word) >= 12 or (len(word) >= 4 and re.search(r"[\d@]", word))}
-    return found
+    def _take(self, record: ev.Record) -> None:
+        self.found.memories.append(record.seq)
+        self._ids.add(record.seq)
+        if isinstance(event := record.body, ev.Remembered):
+            self.quotes.add([event.text])
+            self._libraries.update([(event.role, event.principal)] if event.place else [])
 
 
-def _produced(task: TaskState) -> list[str]:
-    calls = (text for state in task.calls() for text in (words_of(state.call.args), state.text))
-    return [task.streamed, *(turn.text for turn in task.turns), *calls]
+def _of_calls(task: TaskState) -> list[str]:
+    return [text for state in task.calls() for text in (words_of(state.call.args), state.text)]
 
 
 def erase(journal: Journal, key: Key, found: Forgetting, by: str, reason: str) -> None:
     rows = journal.task_rows([*found.tasks, *found.derived])
     events = (*(row.seq for row in rows), *found.memories)
     journal.write(key, Write(None, [ev.Forgotten({row.id: row.state for row in rows}, events, by, reason)]))
+    # Looked for only now, since until the tombstone more of them could be made.
+    tasks, notes = {row.id for row in rows}, journal.records(kinds=["note.signed"])
+    if citing := [r.seq for r in notes if isinstance(r.body, ev.NoteSigned) and not tasks.isdisjoint(r.body.cites)]:
+        journal.write(key, Write(None, [ev.Forgotten({}, tuple(citing), by, reason)]))
+    orphans: dict[int, str | None] = {}  # a restore saved what an erased task wrote
+    for record in journal.checkpoints():
+        restore = record.body
+        if isinstance(restore, ev.CheckpointRestored) and (
+            restore.checkpoint in orphans or not journal.records_at([restore.checkpoint])
+        ):
+            orphans[record.seq] = restore.file.artifact
+    if orphans:
+        journal.write(
+            key, Write(None, [ev.CheckpointsPruned((*orphans,), by)], erased=[*filter(None, orphans.values())])
+        )
 
 
-def scrub_logs(journal: Journal, quotes: set[str]) -> None:
-    """Blank the lines that repeat what was erased, in place, since actors hold their logs open."""
-    for path in (journal.home.path / "logs").iterdir():
+def scrub_logs(journal: Journal, quotes: Quotes) -> None:
+    """Blank the lines that repeat what is erased, in place, since actors hold their logs open."""
+    for path in filter(Path.is_file, (journal.home.path / "logs").iterdir()):
         with path.open("r+b") as file:
             end = 0
             for line in file.read().split(b"\n"):
                 start, end = end, end + len(line) + 1
-                if quotes & phrases([line.decode(errors="replace")]):
+                if quotes.stand_in([line.decode(errors="replace")]):
                     file.seek(start)
                     file.write(b"[forgotten]".ljust(len(line))[: len(line)])
 
 
-def expired(journal: Journal, role: str, days: float) -> Forgetting:
-    """A role's tasks that ended longer ago, but for the blocked, and the notes that quote them."""
-    tasks = journal.ended_before(role, time.time() - days * 86_400, RETIRED_AT_ONCE)
-    notes = journal.records(kinds=["note.signed"]) if (ids := {*tasks}) else ()
-    citing = [r.seq for r in notes if isinstance(r.body, ev.NoteSigned) and not ids.isdisjoint(r.body.cites)]
-    return Forgetting(tasks, memories=citing)
+def retire(journal: Journal, key: Key, role: str, days: float) -> bool:
+    """Erase a role's tasks that ended longer ago, but for the blocked. Whether there were any."""
+    cutoff, any_old = time.time() - days * 86_400, False
+    while tasks := journal.ended_before(role, cutoff, RETIRED_AT_ONCE):
+        erase(journal, key, Forgetting(tasks), key.name, f"{role} keeps tasks for {days:g} days.")
+        any_old = True
+    return any_old

@@ -82,7 +82,7 @@ class Habit:
             self.is_urgent = True
         elif reflex or self.reflex or self.is_signed:
             self.reflex, self._barred = reflex, set()
-            self.unsigned = "calibrated" if reflex else "its agreement no longer reaches the target"
+            self.unsigned = "calibrated" if reflex else "its examples no longer reach the aim"
 
     def consult(self, said: int, vector: Vectors, vectors_of: VectorsOf) -> Findings:
         if self.reflex is None:

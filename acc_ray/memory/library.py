@@ -11,6 +11,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
+from acc_ray.core.answers import is_among
+from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import MAX_ABOUT_CHARS, Findings, Memory, Query, about
 from acc_ray.core.pii import redact
 from acc_ray.core.roles import PinnedRole
@@ -47,6 +49,7 @@ class Library:
         self._notes: dict[int, ev.NoteSigned] = {}
         self._chunks: dict[tuple[Scope, str], list[int]] = defaultdict(list)  # of each document
         self._cursor = 0
+        self._uncovered = False  # a memory was forgotten that stood for an older one of the same input
         self._read_roles()
         self._form_habits()
         self.catch_up()
@@ -56,10 +59,13 @@ class Library:
     def is_outdated(self) -> bool:
         """Whether it must be built afresh, since the index, or what decides how a role's history is read, changed."""
         if self._journal.head().control == self.control.version:
-            return False
+            return self._uncovered
         before, self.control = (self.control.index, self._readings()), self._journal.control()
         self._read_roles()
-        return (self.control.index, self._readings()) != before or self.control.index_name != self.identity
+        if (self.control.index, self._readings()) != before or self.control.index_name != self.identity:
+            return True
+        self.catch_up()
+        return self._uncovered
 
     def catch_up(self) -> None:
         head = self._journal.head().seq
@@ -108,6 +114,7 @@ class Library:
     def _take_event(self, record: ev.Record) -> None:
         event = record.body
         if isinstance(event, ev.Forgotten):
+            self._uncovered |= event.by != ARBITER and any(map(self._catalog.covers_another, event.events))
             return self._forget({*event.events}, {*event.tasks})
         if (memory := entries.of_event(self.control, record)) is None:
             return None
@@ -138,8 +145,10 @@ class Library:
     def _teach(self, habit: Habit, seq: int, key: int, task: TaskState, event: ev.Event) -> None:
         assert task.recalled
         recalled, by_person = task.recalled, isinstance(event, ev.FeedbackGiven)
-        answer = "".join(msgspec.json.encode(each, order="sorted").decode() for each in entries.right_answer(task))
-        if by_person or (not task.feedback and recalled.behaviour == habit.behaviour):
+        schema = self._roles[habit.role].output or {}
+        closed = (each for each in entries.right_answer(task) if is_among(each, schema, schema))
+        answer = "".join(msgspec.json.encode(each, order="sorted").decode() for each in closed)
+        if by_person or (answer and not task.feedback and recalled.behaviour == habit.behaviour):
             weight = 1 / recalled.audit_rate if recalled.audit_rate else 1
             said = fingerprint(self._to_embed(habit.role, about(task.request.input)))
             habit.add(Example(seq, key, said, answer, weight, by_person))

@@ -1,86 +1,16 @@
 """The memories of one scope, ranked by meaning and by words together. No other scope has any effect on a rank."""
 
 import math
-import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
-import Stemmer
 from numpy.typing import NDArray
 
 from acc_ray.core.memories import Memory
+from acc_ray.memory.terms import terms_of
 
-STOP_WORDS = frozenset(
-    [
-        "a",
-        "an",
-        "and",
-        "are",
-        "as",
-        "at",
-        "be",
-        "been",
-        "but",
-        "by",
-        "can",
-        "could",
-        "did",
-        "do",
-        "does",
-        "for",
-        "from",
-        "had",
-        "has",
-        "have",
-        "he",
-        "her",
-        "him",
-        "his",
-        "how",
-        "i",
-        "if",
-        "in",
-        "is",
-        "it",
-        "its",
-        "me",
-        "my",
-        "of",
-        "on",
-        "or",
-        "our",
-        "s",
-        "she",
-        "so",
-        "t",
-        "that",
-        "the",
-        "their",
-        "them",
-        "they",
-        "this",
-        "to",
-        "us",
-        "was",
-        "we",
-        "were",
-        "what",
-        "when",
-        "where",
-        "which",
-        "who",
-        "why",
-        "will",
-        "with",
-        "would",
-        "you",
-        "your",
-        "input",
-        "answer",
-    ]
-)
 CANDIDATES = 64  # that the vector store is asked for
 CHANCE_COSINE = 0.15  # of texts that have nothing to do with each other
 WORDS_WEIGHT = 0.5
@@ -90,17 +20,12 @@ LEAST_COSINE, LEAST_WORDS = 0.3, 0.4  # for a task, a memory must reach one of t
 REVIEWED_BONUS = 0.05
 MAX_TERMS = 32
 Scores = NDArray[np.float32]
-_stemmer = Stemmer.Stemmer("english")
-
-
-def terms_of(text: str) -> list[str]:
-    return [*_stemmer.stemWords([word for word in re.findall(r"\w+", text.casefold()) if word not in STOP_WORDS])]
 
 
 class Shelf:
     def __init__(self) -> None:
         self.position_of: dict[int, int] = {}  # of the live memories, by key
-        self.ids, self.keys = array("q"), array("q")
+        self.ids = array("q")
         self._digests, self._threads, self._lengths = array("q"), array("q"), array("f")
         self._live, self._tainted, self._reviewed = bytearray(), bytearray(), bytearray()
         self._postings: dict[str, tuple[array[int], array[float]]] = defaultdict(lambda: (array("i"), array("f")))
@@ -120,7 +45,6 @@ class Shelf:
             self._postings[term][0].append(position)
             self._postings[term][1].append(count)
         self.ids.append(memory.id)
-        self.keys.append(key)
         self._digests.append(hash(memory.text))
         self._threads.append(hash(memory.thread))
         self._lengths.append(counts.total())

@@ -4,19 +4,20 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control, Pattern
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import AccError, BadInput, Refused
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import CLUSTER, Leases
 from acc_ray.journal.seals import Seal
-from acc_ray.memory.forgetting import erase, expired
+from acc_ray.memory.forgetting import retire
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, members_of
 
@@ -49,6 +50,7 @@ class Arbiter:
         self._journal, self._key, self._host = self._presence.journal, site.home.key(ARBITER), host
         self._turn = asyncio.Lock()
         self._missing_since: dict[str, float] = {}
+        self._must_purge = False
         self._retention_due = time.monotonic() + RETENTION_EVERY
         self._loop = asyncio.create_task(self._reconcile())
 
@@ -68,10 +70,11 @@ class Arbiter:
 
     def adopt(self, patterns: list[Pattern]) -> None:
         """Sign what the memory has learned: a note whose episodes people reviewed, a reflex that its role asks for."""
-        control = self._journal.control()
-        sound = [control.sign_pattern(self._key, pattern) for pattern in patterns if self._is_sound(control, pattern)]
-        if sound:
-            self._journal.write(self._key, Write(None, sound))
+        while True:
+            control = self._journal.control()
+            sound = [control.sign_pattern(self._key, each) for each in patterns if self._is_sound(control, each)]
+            with suppress(Refused):  # something may have been forgotten in between
+                return self._journal.write(self._key, Write(None, sound, control=control.version))
 
     async def stop(self, drain: float) -> None:
         async with self._turn:
@@ -96,12 +99,15 @@ class Arbiter:
 
     def _retire_old_tasks(self) -> None:
         control = self._journal.control()
-        for role in map(control.role, control.roles):
-            while role.retention_days and (old := expired(self._journal, role.name, role.retention_days)).tasks:
-                erase(
-                    self._journal, self._key, old, ARBITER, f"{role.name} keeps tasks for {role.retention_days:g} days."
-                )
+        try:
+            for role in map(control.role, control.roles):
+                if role.retention_days:
+                    self._must_purge |= retire(self._journal, self._key, role.name, role.retention_days)
+            if self._must_purge:
                 self._journal.db.purge(rewrite=False)
+                self._must_purge = False
+        except AccError as error:
+            log.warning("Retention will be tried again: %s", error)
 
     def _changes(self, control: Control, deployment: Deployment, roles: list[PinnedRole]) -> list[Write]:
         events: list[ev.Event] = [deployment.settings] if deployment.settings != control.settings else []

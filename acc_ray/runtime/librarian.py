@@ -95,6 +95,7 @@ class Librarian:
         def begin(library: Library) -> tuple[Any, ...]:
             return habit.begin_fit(), *library.examples_of(habit)
 
+        await self._sign()  # a withdrawal goes on record before what replaces it
         await self._index()
         began, (state, examples, points) = time.monotonic(), await self._with(begin)
         reflex = await asyncio.to_thread(fit, examples, points, habit.target)
@@ -140,4 +141,4 @@ async def _repeat(chore: Callable[[], Coroutine[Any, Any, None]], pause: float) 
         except Exception as error:
             log.warning("The memory will try again: %s", error, exc_info=not isinstance(error, AccError | OSError))
             failures += 1
-        await asyncio.sleep(min(pause * 2**failures, 60))
+        await asyncio.sleep(min(pause * 2 ** min(failures, 10), 60))

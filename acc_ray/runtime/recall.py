@@ -61,8 +61,10 @@ class Recaller:
                     async with asyncio.timeout(PATIENCE):
                         answers = await self._call(MEMORY, "consult", [query for query, _ in batch])
                 except Exception as error:  # noqa: BLE001 - each task goes on without recall, and journals why
-                    why = str(error) or f"it gave no answer in {PATIENCE:g} s."
-                    self._resting = (time.monotonic() + 3 * (time.monotonic() - began), why)
+                    why = "the memory actor is down." if isinstance(error, ConnectionError) else str(error)
+                    if time.monotonic() - began > PATIENCE / 2:  # tasks should not each wait that long
+                        why = why or f"the memory gave no answer in {PATIENCE:g} s."
+                        self._resting = (time.monotonic() + 3 * PATIENCE, why)
                     batch, self._queue = batch + self._queue, []
                     answers = [why] * len(batch)
                 for (_, waiting), answer in zip(batch, answers, strict=True):

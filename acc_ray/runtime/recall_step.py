@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
-from acc_ray.core.memories import Findings, Memory, Query, about
+from acc_ray.core.memories import VIA_MEMORY, Findings, Memory, Query, about
 from acc_ray.core.prompts import CHARS_PER_TOKEN
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
+
+MAX_ORIGINS = 8  # of one memory, or the labels would pile up from task to task
 
 
 async def recall(owned: Owned, kit: Kit, history: Sequence[TaskState], ruling: ev.Ruling) -> None:
@@ -19,7 +21,7 @@ async def recall(owned: Owned, kit: Kit, history: Sequence[TaskState], ruling: e
     query = _query(role, task, len(history))
     with owned.limited(math.inf):
         found = await owned.desk.recaller.consult(query)
-    if found is None:
+    if found is None:  # the task was interrupted
         return
     behaviour = role.behaviour if role.reflexes else ""
     if isinstance(found, str):
@@ -32,7 +34,8 @@ async def recall(owned: Owned, kit: Kit, history: Sequence[TaskState], ruling: e
     memories = [memory for memory in owned.desk.recaller.load(query, found.hits) if memory.source not in in_sight]
     owned.memories = memories = _within_budget(memories[: role.setpoints.memory_top_k], role)
     hits = tuple(ev.Hit(memory.id, memory.kind, memory.score) for memory in memories)
-    taint = tuple(f"memory of {_origin(memory)}" for memory in memories if memory.taint)
+    origins = (label.removeprefix(VIA_MEMORY) for memory in memories for label in memory.taint[:MAX_ORIGINS])
+    taint = (VIA_MEMORY + origin for origin in origins)
     return owned.note(
         ev.Recalled(hits, (*dict.fromkeys(taint),), "", behaviour, guess, found.audit_rate if guess else 0)
     )
@@ -78,8 +81,3 @@ def _within_budget(memories: Sequence[Memory], role: PinnedRole) -> list[Memory]
             kept.append(replace(memory, text=memory.text[:room]))
             room -= len(kept[-1].text)
     return kept
-
-
-def _origin(memory: Memory) -> str:
-    """Where the untrusted text first came from."""
-    return memory.taint[0].removeprefix("memory of ")

@@ -19,30 +19,35 @@ from acc_ray.memory.embedders import Vectors
 INDEX_FROM = 1000  # rows. Fewer are compared one by one, as are those of a small scope.
 MAX_FRAGMENTS = 16
 PROBES = 12
+INDEX_CACHE_BYTES = 256 * 2**20
 
 
 class Lance:
     def __init__(self, folder: Path, name: str) -> None:
-        self._folder, self._name, self._db = folder, name, lancedb.connect(folder)
+        caches = lancedb.Session(INDEX_CACHE_BYTES, INDEX_CACHE_BYTES // 8)  # by default, gigabytes of old versions
+        self._folder, self._name, self._db = folder, name, lancedb.connect(folder, session=caches)
         self._table: Any = self._db.open_table(name) if (folder / f"{name}.lance").exists() else None
-        self._trained_on = self._indexed()
+        self._trained_on, self._scopes = self._indexed(), self._distinct("scope")
 
     def keys(self) -> set[int]:
-        return (
-            {*self._table.search().select(["key"]).limit(None).to_arrow()["key"].to_pylist()} if self._table else set()
-        )
+        return self._distinct("key")
 
     def add(self, keys: Sequence[int], scopes: Sequence[int], vectors: Vectors) -> None:
         column = pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
         rows = pyarrow.table({"key": np.array(keys), "scope": np.array(scopes), "vector": column})
+        self._scopes.update(scopes)
         if self._table is None:
             self._table = self._db.create_table(self._name, rows)
         else:
             self._table.add(rows)
 
     def nearest(self, scopes: Sequence[int], vector: Vectors, k: int, rows: int) -> dict[int, float]:
-        query = self._table.search(vector).distance_type("dot").where(_among("scope", scopes), prefilter=True)
-        query = query.bypass_vector_index() if rows < INDEX_FROM else query.minimum_nprobes(PROBES).maximum_nprobes(0)
+        query = self._table.search(vector).distance_type("dot")
+        if not (self._scopes and self._scopes.issubset(scopes)):  # a filter that passes every row doubles the time
+            query = query.where(_among("scope", scopes), prefilter=True)
+        # The smaller a scope's share of each partition, the more of them hold its nearest.
+        probes = PROBES * max(self._trained_on // rows, 1)
+        query = query.bypass_vector_index() if rows < INDEX_FROM else query.nprobes(probes)
         found = query.select(["key", "_distance"]).limit(k).to_arrow().to_pydict()
         return {key: 1 - distance for key, distance in zip(found["key"], found["_distance"], strict=True)}
 
@@ -84,6 +89,11 @@ class Lance:
 
     def close(self) -> None:
         self._table = None
+
+    def _distinct(self, column: str) -> set[int]:
+        if self._table is None:
+            return set()
+        return {*self._table.search().select([column]).limit(None).to_arrow()[column].to_pylist()}
 
     def _indexed(self) -> int:
         found = self._table.index_stats("vector_idx") if self._table is not None else None

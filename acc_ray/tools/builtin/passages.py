@@ -31,7 +31,7 @@ def passages_of(name: str, content: bytes) -> list[Passage]:
     else:
         found = [*_by_lines(_decoded(content), is_markdown=ending in (".md", ".markdown"))]
     if not found:
-        raise ValueError("it holds no text. A scanned PDF needs OCR first")
+        raise ValueError("it holds no text" + ". A scan needs OCR first" * content.startswith(b"%PDF"))
     if len(found) > MAX_PASSAGES:
         raise ValueError(f"it has more than {MAX_PASSAGES:,} passages. Split it")
     return found
