@@ -55,6 +55,7 @@ def main(path):
                     "indexing s": seconds,
                     "recall p50 ms": timed(lambda: memory.recall(next(queries)), QUERIES),
                     "task p50 ms": timed(lambda: team.run("clerk", next(queries)), QUERIES),
+                    "index MB": round(sum(file.stat().st_size for file in (home / "index").rglob("*")) / 1e6),
                     "actor PSS MB": round(actor.memory_full_info().pss / 1e6),
                 }
                 print(json.dumps(report[size]), file=sys.stderr)

@@ -4,7 +4,7 @@ import secrets
 
 import numpy as np
 import pytest
-from helpers import on_disk
+from helpers import on_disk, until
 
 import acc_ray as acc
 from acc_ray.memory.stores.store import open_store
@@ -62,3 +62,16 @@ def test_what_is_erased_is_not_found_and_in_no_file_of_ours(store, tmp_path):
 def test_lance_compacts_and_indexes_itself(store, tmp_path):
     assert (store._table.stats()["fragment_stats"]["num_fragments"], store._indexed()) == (1, 1500)
     assert VECTORS[1].tobytes() in on_disk(tmp_path)
+
+
+def test_what_the_index_lacks_as_yet_is_found_within_its_scope(store, reopen):
+    store.add([1, 2], [7, 8], np.stack([-VECTORS[1], -VECTORS[1]]))
+    for each in (store, reopen()):
+        found = each.nearest([7], -VECTORS[1], 5, 1500)
+        assert (max(found, key=found.get), 2 in found) == (1, False)
+
+
+@pytest.mark.parametrize("reopen", ["lancedb"], indirect=True)
+def test_lance_removes_the_files_that_it_replaced(store, tmp_path):
+    until(lambda: not store.tidy())
+    assert len([*tmp_path.glob("index/*/data/*")]) == 1

@@ -115,7 +115,8 @@ class VectorIndex:
         with self._tidying:
             if self._untidy and self._stored:
                 self._untidy = False
-                self._store.tidy()
+                if self._store.tidy():
+                    self._untidy = True
 
     def close(self, save: bool = False, drop: bool = False) -> None:
         if save:  # a few are quicker embedded again than the store is to open

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
@@ -17,7 +18,9 @@ from acc_ray.journal.schema import chunks
 from acc_ray.memory.embedders import Vectors
 
 INDEX_FROM = 1000  # rows. Fewer are compared one by one, as are those of a small scope.
-MAX_FRAGMENTS = 16
+MAX_UNINDEXED, MAX_SMALL_FRAGMENTS = 4096, 16
+FRAGMENT_ROWS = 16_384  # by default a million, so that each compaction would rewrite the whole table
+READERS_GRACE = 5.0  # seconds for which a search may still read the files that a compaction replaced
 PROBES = 12
 INDEX_CACHE_BYTES = 256 * 2**20
 
@@ -28,6 +31,10 @@ class Lance:
         self._folder, self._name, self._db = folder, name, lancedb.connect(folder, session=caches)
         self._table: Any = self._db.open_table(name) if (folder / f"{name}.lance").exists() else None
         self._trained_on, self._scopes = self._indexed(), self._distinct("scope")
+        # What was added since the index was last brought up to date. Lance takes twice as long if it looks for that.
+        self._recent: list[pyarrow.Table] = []
+        self._knows_all_recent = False
+        self._sweep_at: float | None = 0
 
     def keys(self) -> set[int]:
         return self._distinct("key")
@@ -40,6 +47,7 @@ class Lance:
             self._table = self._db.create_table(self._name, rows)
         else:
             self._table.add(rows)
+        self._recent.append(rows)
 
     def nearest(self, scopes: Sequence[int], vector: Vectors, k: int, rows: int) -> dict[int, float]:
         query = self._table.search(vector).distance_type("dot")
@@ -48,8 +56,12 @@ class Lance:
         # The smaller a scope's share of each partition, the more of them hold its nearest.
         probes = PROBES * max(self._trained_on // rows, 1)
         query = query.bypass_vector_index() if rows < INDEX_FROM else query.nprobes(probes)
+        cosines = {}
+        if rows >= INDEX_FROM and self._knows_all_recent:
+            query, cosines = query.fast_search(), _nearest_in([*self._recent], scopes, vector, k)
         found = query.select(["key", "_distance"]).limit(k).to_arrow().to_pydict()
-        return {key: 1 - distance for key, distance in zip(found["key"], found["_distance"], strict=True)}
+        cosines = {key: 1 - distance for key, distance in zip(found["key"], found["_distance"], strict=True)} | cosines
+        return {key: cosines[key] for key in sorted(cosines, key=cosines.__getitem__, reverse=True)[:k]}
 
     def vectors(self, keys: Sequence[int]) -> dict[int, Vectors]:
         rows = self._table.search().where(_among("key", keys)).select(["key", "vector"]).limit(None).to_arrow()
@@ -61,27 +73,28 @@ class Lance:
             self._table.delete(_among("key", some))
         for index in self._table.list_indices():
             self._table.drop_index(index.name)
-        self._table.optimize(compaction_options={"materialize_deletions_threshold": 0.0})
-        self._trained_on = 0
-        warnings.filterwarnings(
-            "ignore", r"optimize\(cleanup_older_than=0"
-        )  # it warns of other readers: there are none
-        self._table.optimize(cleanup_older_than=timedelta(0), delete_unverified=True)
+        self._trained_on, self._recent, self._knows_all_recent = 0, [], False
+        self._optimize(materialize_deletions_threshold=0.0)
+        warnings.filterwarnings("ignore", r"optimize\(cleanup_older_than=0")  # it warns of other readers: none here
+        self._optimize(timedelta(0), delete_unverified=True)
 
-    def tidy(self) -> None:
+    def tidy(self) -> bool:
         if self._table is None:
-            return
-        rows = self._table.count_rows()
-        if rows >= max(INDEX_FROM, 4 * self._trained_on):  # the partitions were made for far fewer
+            return False
+        taken_in, rows = len(self._recent), self._table.count_rows()
+        fragments = self._table.stats()["fragment_stats"]["num_fragments"] - rows // FRAGMENT_ROWS
+        must_train = rows >= max(INDEX_FROM, 4 * self._trained_on)  # the partitions were made for far fewer
+        if must_train:
             self._table.create_index("scope", config=BTree())
             self._table.create_index("vector", config=IvfSq(distance_type="dot", num_partitions=int(math.sqrt(rows))))
             self._trained_on = rows
-        elif (
-            rows - self._indexed() < INDEX_FROM
-            and self._table.stats()["fragment_stats"]["num_fragments"] < MAX_FRAGMENTS
-        ):
-            return
-        self._table.optimize(cleanup_older_than=timedelta(minutes=1))  # a search may still be reading newer files
+        is_due = must_train or rows - self._indexed() >= MAX_UNINDEXED or fragments >= MAX_SMALL_FRAGMENTS
+        if is_due or (self._sweep_at is not None and time.monotonic() > self._sweep_at):
+            self._optimize()
+            del self._recent[:taken_in]
+            self._knows_all_recent = self._trained_on > 0
+            self._sweep_at = time.monotonic() + READERS_GRACE if is_due else None
+        return self._sweep_at is not None
 
     def drop(self) -> None:
         self._table = None
@@ -89,6 +102,12 @@ class Lance:
 
     def close(self) -> None:
         self._table = None
+
+    def _optimize(
+        self, keep: timedelta = timedelta(seconds=READERS_GRACE), delete_unverified: bool = False, **compaction: float
+    ) -> None:
+        options = {"target_rows_per_fragment": FRAGMENT_ROWS} | compaction
+        self._table.optimize(cleanup_older_than=keep, delete_unverified=delete_unverified, compaction_options=options)
 
     def _distinct(self, column: str) -> set[int]:
         if self._table is None:
@@ -98,6 +117,17 @@ class Lance:
     def _indexed(self) -> int:
         found = self._table.index_stats("vector_idx") if self._table is not None else None
         return int(found.num_indexed_rows) if found else 0
+
+
+def _nearest_in(tables: list[pyarrow.Table], scopes: Sequence[int], vector: Vectors, k: int) -> dict[int, float]:
+    cosines: dict[int, float] = {}
+    for table in tables:
+        keys, of_scope, vectors = (column.chunk(0) for column in table.columns)
+        found = np.flatnonzero(np.isin(of_scope.to_numpy(), scopes))
+        closeness = (vectors.values.to_numpy().reshape(len(keys), -1) @ vector)[found]
+        best = np.argsort(-closeness)[:k]
+        cosines |= zip(keys.to_numpy()[found[best]].tolist(), closeness[best].tolist(), strict=True)
+    return cosines
 
 
 def _among(column: str, numbers: Sequence[int]) -> str:

@@ -55,8 +55,8 @@ class Milvus:
         for some in chunks(keys, PAGE):
             self._client.delete(self._name, [*some], timeout=TIMEOUT)
 
-    def tidy(self) -> None:
-        pass
+    def tidy(self) -> bool:
+        return False
 
     def drop(self) -> None:
         self._client.drop_collection(self._name, timeout=TIMEOUT)

@@ -27,8 +27,8 @@ class Store(Protocol):
     def erase(self, keys: Sequence[int]) -> None:
         """From its files too, as far as it can."""
 
-    def tidy(self) -> None:
-        """Compact and index, if that is due."""
+    def tidy(self) -> bool:
+        """Compact and index, if that is due. Whether there will be more to do, even if nothing is added."""
 
     def drop(self) -> None: ...
 
