@@ -23,6 +23,8 @@ policy:
 bench: .venv/installed peers
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/memory_throughput.py
+	$(BIN)/python benchmarks/plans.py
+	$(BIN)/python benchmarks/density.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/sizes.py
 	$(BIN)/python benchmarks/tools.py

@@ -11,20 +11,27 @@ if TYPE_CHECKING:
     from acc_ray.client.launch import start as start
     from acc_ray.client.launch import verify as verify
     from acc_ray.client.oversight import Decision as Decision
+    from acc_ray.client.plans import PlanRun as PlanRun
     from acc_ray.client.session import Session as Session
+    from acc_ray.client.session import SessionInfo as SessionInfo
+    from acc_ray.client.standing import StandingTask as StandingTask
     from acc_ray.client.task import Task as Task
     from acc_ray.client.task import TaskError as TaskError
     from acc_ray.client.task import TaskWaiting as TaskWaiting
     from acc_ray.core.errors import AccError as AccError
     from acc_ray.core.errors import BadInput as BadInput
+    from acc_ray.core.errors import NoRoleFits as NoRoleFits
     from acc_ray.core.errors import NotFound as NotFound
     from acc_ray.core.errors import NotRunning as NotRunning
     from acc_ray.core.errors import OutcomeUnknown as OutcomeUnknown
+    from acc_ray.core.errors import QueueFull as QueueFull
     from acc_ray.core.mcp import McpServer as McpServer
     from acc_ray.core.mcp import McpTool as McpTool
     from acc_ray.core.memories import Index as Index
     from acc_ray.core.models import Model as Model
     from acc_ray.core.pii import Pii as Pii
+    from acc_ray.core.plans import Plan as Plan
+    from acc_ray.core.plans import Step as Step
     from acc_ray.core.results import Result as Result
     from acc_ray.core.roles import Budget as Budget
     from acc_ray.core.roles import Role as Role
@@ -40,13 +47,16 @@ _NAMES_IN = {
     "client.collective": ["Collective"],
     "client.launch": ["connect", "start", "verify"],
     "client.oversight": ["Decision"],
-    "client.session": ["Session"],
+    "client.session": ["Session", "SessionInfo"],
+    "client.plans": ["PlanRun"],
+    "client.standing": ["StandingTask"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],
-    "core.errors": ["AccError", "BadInput", "NotFound", "NotRunning", "OutcomeUnknown"],
+    "core.errors": ["AccError", "BadInput", "NoRoleFits", "NotFound", "NotRunning", "OutcomeUnknown", "QueueFull"],
     "core.mcp": ["McpServer", "McpTool"],
     "core.memories": ["Index"],
     "core.models": ["Model"],
     "core.pii": ["Pii"],
+    "core.plans": ["Plan", "Step"],
     "core.results": ["Result"],
     "core.roles": ["Budget", "Role", "Sandbox", "Setpoints"],
     "core.rules": ["Rule"],

@@ -1,7 +1,8 @@
 # Category A. The gate asks `data.acc.decision` about every model call, tool call and answer.
 #
 # input: kind ("input" for a model call, "tool", "output"), tool, args, listed, mode, tainted, approved,
-#        steps, tokens, millis (all spent so far) and now.
+#        steps, tokens, millis (all spent so far) and now. For a child task: left and timeout.
+#        For a call that hands work on: cycle and hops.
 # data:  stopped, and role: mode, tools, budget, trust_workspace and rules (Category C, by kind and tool).
 #
 # An allow is explicit and comes last. Whatever is missing or has the wrong type ends in a denial or a question.
@@ -111,6 +112,29 @@ denials contains id if {
 within_budget(measure) if {
 	is_number(data.role.budget[measure])
 	input[measure] < data.role.budget[measure]
+}
+
+denials contains "B-tree" if {
+	input.kind == "input"
+	some amount in input.left
+	not amount > 0
+}
+
+denials contains "B-timeout" if {
+	input.kind == "input"
+	input.millis >= input.timeout
+}
+
+# Handing work on.
+
+denials contains "A-cycle" if {
+	tool.hands_on
+	object.get(input, "cycle", true) != false
+}
+
+denials contains "A-hops" if {
+	tool.hands_on
+	object.get(input, "hops", 0) < 1
 }
 
 # Category C. A rule fires unless one of its tests is shown to fail, so a field that is missing,

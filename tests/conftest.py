@@ -7,7 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 from harness import free_port
-from helpers import ChatServer, missing, serving
+from helpers import Cast, ChatServer, missing, serving
 from shop import Shop
 
 import acc_ray as acc
@@ -55,6 +55,22 @@ def start(model, home):
                 [clerk], on, home=home, headless=headless, index=index, rebuild_index=rebuild_index
             )
             stack.callback(lambda: team.status().running and team.stop(drain=0))
+            return team
+
+        yield start
+
+
+@pytest.fixture
+def cast(home):
+    """Starts an in-process collective of several roles, each with a script of its own."""
+    with ExitStack() as stack:
+
+        def start(*roles, **scripts):
+            model = Cast(scripts)
+            quiet = [role if "memory" in role.model_fields_set else role.but(memory=False) for role in roles]
+            team = acc.testing.start([role.but(instructions=f"<{role.name}>") for role in quiet], model, home=home)
+            stack.callback(lambda: team.status().running and team.stop(drain=0))
+            team.scripts = model.scripts
             return team
 
         yield start

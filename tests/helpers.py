@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import sqlite3
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -119,6 +120,24 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
+
+
+def said(prompt):
+    return prompt.messages[-1]["content"]
+
+
+class Cast:
+    """A model that follows the script of the role that calls it. A role without one echoes."""
+
+    def __init__(self, scripts):
+        self.scripts = defaultdict(lambda: acc.testing.ScriptedModel(said))
+        self.scripts |= {name: acc.testing.ScriptedModel(script) for name, script in scripts.items()}
+
+    async def reply(self, prompt, on_text=None):
+        return await self.scripts[re.search(r"<(\w+)>", prompt.messages[0]["content"])[1]].reply(prompt, on_text)
+
+    async def close(self):
+        pass
 
 
 def completion(text=None, calls=(), finish="stop"):

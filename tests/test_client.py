@@ -69,7 +69,7 @@ def test_a_timeout_leaves_the_task_running(start, model, shop):
 
 
 def test_a_wait_on_a_collective_that_is_down_ends_with_an_error(start, monkeypatch):
-    monkeypatch.setattr("acc_ray.client.watcher.GRACE", 0.1)
+    monkeypatch.setattr("acc_ray.runtime.watcher.GRACE", 0.1)
     team = start(on=echo())
     team.stop()
     with pytest.raises(acc.NotRunning):

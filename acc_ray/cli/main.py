@@ -9,7 +9,21 @@ from typing import Annotated, Any
 
 import typer
 
-from acc_ray.cli import checkpoints, checks, demo, inspect, lifecycle, mcp, memory, onboarding, oversight, work
+from acc_ray.cli import (
+    checkpoints,
+    checks,
+    demo,
+    inspect,
+    lifecycle,
+    mcp,
+    memory,
+    onboarding,
+    oversight,
+    plans,
+    sessions,
+    standing,
+    work,
+)
 from acc_ray.cli.output import note
 from acc_ray.core.errors import AccError, BadInput
 
@@ -43,18 +57,37 @@ def _add(group: typer.Typer, *commands: Callable[..., None]) -> typer.Typer:
     return group
 
 
-def _group(name: str, purpose: str, *commands: Callable[..., None]) -> None:
-    app.add_typer(_add(typer.Typer(help=purpose, no_args_is_help=True, **_STYLE), *commands), name=name)
+def _group(name: str, purpose: str, *commands: Callable[..., None], **named: Callable[..., None]) -> None:
+    app.add_typer(group := _add(typer.Typer(help=purpose, no_args_is_help=True, **_STYLE), *commands), name=name)
+    for word, command in named.items():
+        group.command(word)(command)
 
 
-_add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, work.map_file)
-_add(app, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
+_add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, sessions.chat)
+_add(app, work.map_file, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
 _add(app, memory.feedback, oversight.stop, oversight.resume)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
 app.add_typer(
     _add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve), name="oversight"
 )
+_group("plan", "Check, run and watch plans.", plans.validate, plans.run, plans.watch)
+_group(
+    "sessions",
+    "Read and resume conversations.",
+    sessions.list_sessions,
+    sessions.show_session,
+    sessions.resume,
+    sessions.export,
+    sessions.verify,
+)
+_group(
+    "schedule",
+    "Run work at set times.",
+    standing.add,
+    **standing.steering("schedule", "remove") | {"run-once": standing.run_once},
+)
+_group("objective", "Have a role pursue a goal.", standing.new, **standing.steering("objective", "cancel"))
 _group(
     "checkpoints",
     "See and undo agents' edits.",

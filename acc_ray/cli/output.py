@@ -1,5 +1,6 @@
 """Everything that the commands print passes through here, so that no text can steer the terminal."""
 
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -22,6 +23,21 @@ def note(text: str) -> None:
     from acc_ray.core.display import inert
 
     print(inert(text), file=sys.stderr, flush=True)
+
+
+class Redrawn:
+    """Text on standard error that replaces itself."""
+
+    def __init__(self) -> None:
+        self._height = 0
+
+    def draw(self, text: str) -> None:
+        if sys.stderr.isatty():
+            width, height = shutil.get_terminal_size()
+            text = "\n".join(line[: width - 1] for line in text.split("\n")[: height - 2])
+            print(f"\x1b[{self._height}F\x1b[J" if self._height else "", end="", file=sys.stderr)
+            self._height = text.count("\n") + 1
+        note(text)
 
 
 def say_json(value: object, indent: int = 2) -> None:

@@ -1,7 +1,7 @@
 """`run`, `map`, `result`, `retry` and `cancel`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,9 +13,12 @@ from acc_ray.cli.output import AsJson, note, say, say_json
 from acc_ray.core.errors import BadInput, NotFound, NotRunning
 
 if TYPE_CHECKING:
-    from acc_ray.client.collective import MapOptions
+    from acc_ray.client.channel import PlanOptions
 
-Role = Annotated[str, typer.Argument(help="The role that does the work.")]
+Role = Annotated[str, typer.Argument(help="The role that does the work, or auto to have one picked.")]
+TaskType = Annotated[
+    str | None, typer.Option(help="With auto: prefer the roles that list this among their task_types.")
+]
 TaskId = Annotated[str, typer.Argument(metavar="TASK")]
 Principal = Annotated[str | None, typer.Option(help="On whose behalf.")]
 Mode = Annotated[str | None, typer.Option(help="Narrow the role's mode: PLAN, ASK_PERMISSIONS or ACCEPT_EDITS.")]
@@ -29,6 +32,7 @@ def run(
     id: Annotated[str | None, typer.Option(help="The same id and input give the same task, done once.")] = None,
     session: Annotated[str | None, typer.Option(help="Continue this conversation.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Attach a PNG, JPEG, GIF or WebP file.")] = None,
+    task_type: TaskType = None,
     principal: Principal = None,
     mode: Mode = None,
     untrusted: Untrusted = False,
@@ -38,25 +42,27 @@ def run(
     """Do one task and print its answer."""
     from acc_ray.client.channel import new_id
     from acc_ray.client.images import read_images
-    from acc_ray.core.values import MAX_INPUT_BYTES, checked_input
+    from acc_ray.core.values import checked_input
 
-    text = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1).decode(errors="surrogateescape") if input == "-" else input
-    task_id, options = new_id() if id is None else id, _options(principal, mode, untrusted)
+    text = text_of(input)
+    task_id, options = new_id() if id is None else id, checked_options(principal, mode, untrusted)
     checked_input(text)
     images = read_images(image or ())
 
     def work(team: "acc.Collective") -> int:
         if role in team.roles() and all(agent.role != role for agent in team.agents()):
             raise BadInput(f"Role {role!r} has no agents. Raise its replicas, then run `acc up`.")
-        task = team.submit(role, text, id=task_id, session=session, images=images, **options)
+        task = team.submit(role, text, id=task_id, session=session, images=images, task_type=task_type, **options)
+        if (chosen := task.peek().role) != role:
+            note(f"Routed to {chosen}.")
         try:
-            return _report(task, wait, as_json)
+            return report(task, wait, as_json)
         except KeyboardInterrupt:
             task.cancel()
             note(f"Task {task.id} is {task.state}. {task.peek().detail}")
             raise
 
-    raise typer.Exit(_with_agents(role, work))
+    raise typer.Exit(with_agents([role], work))
 
 
 def map_file(
@@ -74,7 +80,7 @@ def map_file(
     """Do one task for each row of a file. Run it again to resume."""
     from acc_ray.client.map_file import FileJob
 
-    job, options = FileJob.read(role, file, column, output, name), _options(principal, mode, untrusted)
+    job, options = FileJob.read(role, file, column, output, name), checked_options(principal, mode, untrusted)
 
     def work(team: "acc.Collective") -> int:
         batch = team.map(role, job.inputs.values(), ids=job.inputs, name=job.name, concurrency=concurrency, **options)
@@ -89,7 +95,7 @@ def map_file(
         return 1 if first else 0
 
     try:
-        raise typer.Exit(_with_agents(role, work))
+        raise typer.Exit(with_agents([role], work))
     except KeyboardInterrupt:
         note("Interrupted. Finished rows are kept: run the same command again to go on.")
         raise
@@ -101,8 +107,8 @@ def result(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None
 
     task = acc.connect(attach=False).task(task_id)
     if task.state not in ENDED:
-        raise typer.Exit(_with_agents(None, lambda team: _report(team.task(task_id), wait, as_json)))
-    raise typer.Exit(_report(task, wait, as_json))
+        raise typer.Exit(with_agents((), lambda team: report(team.task(task_id), wait, as_json)))
+    raise typer.Exit(report(task, wait, as_json))
 
 
 def retry(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
@@ -112,7 +118,7 @@ def retry(task_id: TaskId, wait: Wait = False, as_json: AsJson = False) -> None:
 
 
 def cancel(task_id: TaskId) -> None:
-    """Cancel a task and close its approvals."""
+    """Cancel a task and all below it, and close their approvals."""
     from acc_ray.core.events import ENDED
 
     task = acc.connect(attach=False).task(task_id)
@@ -121,15 +127,22 @@ def cancel(task_id: TaskId) -> None:
     say(f"Task {task.id} is {task.state}" + (", and will end as cancelled." if later else "."))
 
 
-def _options(principal: str | None, mode: str | None, untrusted: bool) -> "MapOptions":
+def text_of(given: str) -> str:
+    from acc_ray.core.values import MAX_INPUT_BYTES
+
+    return sys.stdin.buffer.read(MAX_INPUT_BYTES + 1).decode(errors="surrogateescape") if given == "-" else given
+
+
+def checked_options(principal: str | None, mode: str | None, untrusted: bool) -> "PlanOptions":
     from acc_ray.core.roles import checked_mode
 
     return {"principal": principal, "mode": mode and checked_mode(mode), "untrusted": untrusted}
 
 
-def _with_agents(role: str | None, work: Callable[["acc.Collective"], int]) -> int:
+def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int]) -> int:
     """Use the running collective, else start it for the duration. Work has fixed ids, so it can begin twice."""
-    from acc_ray.config.project import Project
+    from acc_ray.config.project import DEFAULT_ROLE, Project
+    from acc_ray.core.roles import ANY_ROLE
 
     try:
         known = acc.connect(attach=False)
@@ -140,13 +153,17 @@ def _with_agents(role: str | None, work: Callable[["acc.Collective"], int]) -> i
             return work(known)
     project = Project.load()
     names = project.role_names()
-    if role and role not in names and not (known and role in known.roles() and not project.has_role(role)):
-        names.append(role)
+    signed = known.roles() if known else []
+    names += [
+        role for role in roles if role not in names and (project.has_role(role) or role not in [*signed, ANY_ROLE])
+    ]
+    if not (names or signed):
+        names = [DEFAULT_ROLE]
     with acc.start(roles=names) as team:
         return work(team)
 
 
-def _report(task: "acc.Task", wait: bool, as_json: bool) -> int:
+def report(task: "acc.Task", wait: bool, as_json: bool, is_printed: bool = False, advise: bool = True) -> int:
     printed = ""
     with suppress(acc.TaskError, acc.TaskWaiting):
         try:
@@ -156,13 +173,13 @@ def _report(task: "acc.Task", wait: bool, as_json: bool) -> int:
             if printed and not printed.endswith("\n"):
                 say()
     found = task.peek()
-    if as_json:
+    if as_json and not is_printed:
         say_json(found)
     try:
         if task.checked(found).detail:
             note(found.detail)
     except acc.TaskWaiting as waiting:
-        note(f"{waiting}\nSee `acc oversight`. Afterwards, `acc result {task.id}` prints the answer.")
+        note(f"{waiting}" + f"\nSee `acc oversight`. Afterwards, `acc result {task.id}` prints the answer." * advise)
     except acc.TaskError as error:
         note(str(error))
     return {"completed": 0, "cancelled": 130}.get(found.state, 1)

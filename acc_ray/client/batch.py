@@ -3,21 +3,25 @@
 import asyncio
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, overload
 
 import msgspec
+from msgspec.structs import replace
 from tqdm import tqdm
 
-from acc_ray.client.channel import Channel, operator_name
+from acc_ray.client.channel import Channel, MapOptions, new_id, operator_name
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table
-from acc_ray.core.errors import BadInput, NotFound
+from acc_ray.core.errors import BadInput, NotFound, QueueFull
 from acc_ray.core.events import ENDED
 from acc_ray.core.results import Result, result_of
-from acc_ray.core.values import JsonObject, as_text, plain
+from acc_ray.core.roles import ANY_ROLE
+from acc_ray.core.values import JsonObject, as_text, checked_input, checked_name, plain
 from acc_ray.journal.commit import Write
 from acc_ray.journal.schema import chunks
+from acc_ray.runtime.holder import holder_of
 from acc_ray.runtime.intake import Submission, check_same
 
 if TYPE_CHECKING:
@@ -37,13 +41,40 @@ class Batch(Sequence[Result], Displayed):
         self.reused = sum(result.state in ENDED for result in results.values())  # rows that had ended beforehand
 
     @classmethod
-    def plan(cls, channel: Channel, name: str, rows: list[Submission]) -> "Batch":
-        """Raises BadInput, with nothing run, if a row's id stands for other work."""
+    def of(
+        cls,
+        channel: Channel,
+        role: str,
+        inputs: Iterable[object],
+        name: str | None,
+        ids: Iterable[object] | None,
+        options: MapOptions,
+    ) -> "Batch":
+        """Raises BadInput, with nothing run, if a row is unfit or its id stands for other work."""
+        if isinstance(inputs, str | bytes | dict) or hasattr(inputs, "columns"):
+            raise BadInput(f"map takes a sequence of inputs, such as one column, not a {type(inputs).__name__}.")
+        name = checked_name("batch's name", name) if name is not None else f"batch{new_id()[1:]}"
+        rest: dict[str, Any] = dict(options)
+        task_type, values, rows = rest.pop("task_type", None), list(inputs), []
+        template = cache(lambda role: channel.request(role, "-", batch=name, **rest))
+        if role != ANY_ROLE:
+            template(role)
+        for position, (row_id, value) in enumerate(zip(_row_ids(ids, len(values)), values, strict=True)):
+            try:
+                chosen = channel.chosen_role(role, value, task_type, f"{name}/{row_id}")
+                request = replace(template(chosen), input=checked_input(value))
+            except BadInput as error:
+                raise type(error)(f"Row {row_id}: {error}") from None
+            rows.append(Submission(f"{name}/{row_id}", request, True, channel.headless, position))
+        return cls._resumed(channel, name, rows)
+
+    @classmethod
+    def _resumed(cls, channel: Channel, name: str, rows: list[Submission]) -> "Batch":
         requests, results = {row.task_id: row.request for row in rows}, {}
         for ids in chunks([task_id for task_id in channel.journal.batch_ids(name) if task_id in requests]):
             for task in channel.journal.tasks(ids):
                 check_same(task, requests[task.id])
-                results[task.id] = channel.typed(task.request.role, result_of(task))
+                results[task.id] = channel.typed(result_of(task))
         for task_id in channel.journal.forgotten([*requests.keys() - results.keys()]):
             results[task_id] = Result(
                 task_id, "cancelled", "forgotten", "It was erased.", None, False, "model", [], [], ev.Usage()
@@ -56,7 +87,7 @@ class Batch(Sequence[Result], Displayed):
         if not tasks:
             raise NotFound(f"There is no batch {name!r}. Pass name= to map to make one.")
         rows = [Submission(task.id, task.request, True, False, task.accepted.position) for task in tasks]
-        return cls(channel, name, rows, {task.id: channel.typed(task.request.role, result_of(task)) for task in tasks})
+        return cls(channel, name, rows, {task.id: channel.typed(result_of(task)) for task in tasks})
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -130,10 +161,19 @@ class Batch(Sequence[Result], Displayed):
         rows = [(row.request.input, result.output, result.state, result.reason) for row, result in shown]
         return [Table(f"Batch {self.name}: {self.summary()}", ("input", "output", "state", "reason"), rows)]
 
+    async def _run_when_there_is_room(self, row: Submission) -> Result:
+        while True:
+            try:
+                return await self._channel.run(row)
+            except QueueFull:
+                if not holder_of(self._channel.journal):
+                    raise
+                await asyncio.sleep(0.2)
+
     async def _work(self, todo: Iterator[Submission], workers: int, bar: "tqdm[Any]") -> None:
         async def work() -> None:
             for row in todo:
-                self._results[row.task_id] = await self._channel.run(row)
+                self._results[row.task_id] = await self._run_when_there_is_room(row)
                 bar.update()
 
         tasks = [asyncio.create_task(work()) for _ in range(workers)]
@@ -156,3 +196,12 @@ def arrow_table(rows: Sequence[JsonObject]) -> "pyarrow.Table":
         except (pyarrow.ArrowException, OverflowError):
             columns[name] = pyarrow.array([None if value is None else as_text(value) for value in values])
     return pyarrow.table(columns)
+
+
+def _row_ids(ids: Iterable[object] | None, count: int) -> list[str]:
+    names = [checked_name("id of a row", str(id)) for id in (range(count) if ids is None else ids)]
+    if len(names) != count:
+        raise BadInput(f"map got {count} inputs and {len(names)} ids. Give one id for each input.")
+    if len(set(names)) != count:
+        raise BadInput(f"The id {Counter(names).most_common(1)[0][0]!r} is given twice. Each row needs its own.")
+    return names

@@ -3,38 +3,68 @@
 import getpass
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import Any, TypedDict, Unpack
 
 import msgspec
 from msgspec.structs import replace
 from pydantic import BaseModel
 
-from acc_ray.client.link import Link
+from acc_ray.client.images import ImageSource, read_images
 from acc_ray.client.loop import Loop
-from acc_ray.client.watcher import Watcher
+from acc_ray.client.routing import Router
 from acc_ray.core import events as ev
 from acc_ray.core.errors import BadInput, NotFound, NotRunning, suggest
 from acc_ray.core.keys import OPERATOR, Key
 from acc_ray.core.results import Result
-from acc_ray.core.roles import PinnedRole, checked_mode
+from acc_ray.core.roles import ANY_ROLE, PinnedRole, checked_mode
 from acc_ray.core.values import checked_input, checked_name
 from acc_ray.governance import secrets
+from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.crew import Crew
-from acc_ray.runtime.intake import Submission, accept
+from acc_ray.runtime.dispatch import Dispatcher
+from acc_ray.runtime.intake import Intake, Submission
 
 ROLES_FRESH_FOR = 1.0
+
+
+class _Handling(TypedDict, total=False):
+    mode: str | None  # can narrow the role's mode, and never widens it
+    untrusted: bool  # the input taints the task
+
+
+class _OfOneRole(_Handling, total=False):
+    require: Sequence[str]  # tools that must have run before the task can complete
+
+
+class PlanOptions(_Handling, total=False):
+    principal: str | None
+
+
+class TurnOptions(_OfOneRole, total=False):
+    id: str | None
+    images: Sequence[ImageSource]  # paths or bytes
+
+
+class MapOptions(_OfOneRole, PlanOptions, total=False):
+    task_type: str | None  # by which "auto" picks a role
+
+
+class Options(TurnOptions, MapOptions, total=False):
+    session: str | None
 
 
 class Channel:
     def __init__(self, journal: Journal, crew: Crew | None, headless: bool) -> None:
         self.journal, self.crew, self.headless = journal, crew, headless
         self.output_classes: dict[str, type[BaseModel]] = {}
-        self.watcher = Watcher(journal)
-        self._links: dict[str, Link] = {}
+        self._dispatcher = Dispatcher(journal, Intake(journal, lambda: self._writer), crew.call if crew else None)
+        self.watcher = self._dispatcher.watcher
+        self._router: Router | None = None
         self._roles: dict[str, tuple[float, PinnedRole]] = {}
         self._secrets_as_of = 0
 
@@ -61,16 +91,25 @@ class Channel:
                 secrets.learn(control.secret_names())
         return self._roles[name][1]
 
+    def chosen_role(self, name: str, input: object, task_type: str | None, task_id: str | None = None) -> str:
+        """What "auto" stands for. A task that exists keeps its role, whatever would be chosen now."""
+        if name != ANY_ROLE:
+            return name
+        if not self._router or self._router.version != self.journal.head().control:
+            self._router = Router(self.journal.control())
+        if ANY_ROLE in self._router.names:
+            return name
+        known = self.journal.task_rows([task_id]) if task_id else []
+        return known[0].role if known and known[0].role else self._router.choose(checked_input(input), task_type)
+
     def request(
         self,
         role: str,
         input: object,
-        principal: str | None = None,
-        mode: str | None = None,
-        untrusted: bool = False,
         require: Sequence[str] = (),
         session: str | None = None,
         batch: str | None = None,
+        **options: Unpack[PlanOptions],
     ) -> ev.Request:
         """Raises BadInput before anything is stored."""
         tools = self.role(role).tool_named
@@ -78,30 +117,34 @@ class Channel:
         for name in required:
             if name not in tools:
                 raise NotFound(f"Role {role!r} has no tool {name!r} to require. {suggest(str(name), tools)}")
-        principal = checked_name("principal", principal) if principal else ""
         session = None if session is None else checked_name("session's id", session)
-        mode = None if mode is None else checked_mode(mode)
-        return ev.Request(role, checked_input(input), principal, mode, bool(untrusted), required, session, batch)
+        return ev.Request(role, checked_input(input), *handling(**options), required, session, batch)
 
-    async def submit(self, submission: Submission) -> Result | None:
-        """Returns once the task is durable, or with its result if it was waited for and its agent saw it through."""
-        link = self._link(submission.request.role)
-        notice = await link.send(submission) if link else None
-        if notice is None or notice.refused:
-            await accept(self.journal, self._writer, submission, owner=None)
-        return notice.result if notice else None
+    def submission(self, role: str, input: object, wait: bool, options: Mapping[str, Any]) -> Submission:
+        rest = dict(options)
+        task_id = new_id() if (given := rest.pop("id", None)) is None else checked_name("task's id", given)
+        images = read_images(rest.pop("images")) if "images" in rest else ()
+        chosen = self.chosen_role(role, input, rest.pop("task_type", None), given)
+        if chosen != role and rest.get("session"):
+            raise BadInput(f"A session belongs to one role, so {ANY_ROLE!r} cannot pick it. Name the role.")
+        request = self.request(chosen, input, **rest)
+        if images:
+            request = replace(request, images=tuple(map(artifact_digest, images)))
+        return Submission(task_id, request, wait, self.headless, images=images)
+
+    async def submit(self, submission: Submission) -> None:
+        await self._dispatcher.submit(submission, self.role(submission.request.role))
 
     async def run(self, submission: Submission) -> Result:
         """The task once it has ended or needs a person."""
         role = self.role(submission.request.role)
         if not role.replicas:
             raise NotRunning(f"Role {role.name!r} has no agents. Raise its replicas, or queue work with submit.")
-        result = await self.submit(submission) or await self.watcher.settled(submission.task_id, patient=False)
-        return self.typed(role.name, result)
+        return self.typed(await self._dispatcher.run(submission, role))
 
-    def typed(self, role: str, result: Result) -> Result:
+    def typed(self, result: Result) -> Result:
         """An output as its pydantic class, where this process knows the class."""
-        if result.state == "completed" and (output_class := self.output_classes.get(role)):
+        if result.state == "completed" and (output_class := self.output_classes.get(result.role)):
             with suppress(ValueError):  # the task may have ended under an earlier version of the role
                 return replace(result, output=output_class.model_validate_json(msgspec.json.encode(result.output)))
         return result
@@ -112,23 +155,22 @@ class Channel:
         if "loop" in vars(self):
             self.loop.block(self._wind_down())
             vars(self).pop("loop").close()
-        self._links = {}
+        self._dispatcher.close()
 
     async def _wind_down(self) -> None:
-        self.watcher.fail(NotRunning("The collective's handle was closed while this call waited."))
+        self._dispatcher.close()
         if "_writer" in vars(self):
             await vars(self).pop("_writer").close()
 
-    def _link(self, role: str) -> Link | None:
-        if self.crew is None:
-            return None
-        links = []
-        for agent_id in self.role(role).agent_ids:
-            if agent_id not in self._links:
-                self._links[agent_id] = Link(self.crew, agent_id)
-            links.append(self._links[agent_id])
-        link = min(links, key=lambda link: link.load, default=None)
-        return link if link and link.load < float("inf") else None
+
+def handling(
+    principal: str | None = None, mode: str | None = None, untrusted: bool = False
+) -> tuple[str, str | None, bool]:
+    return (
+        checked_name("principal", principal) if principal else "",
+        None if mode is None else checked_mode(mode),
+        bool(untrusted),
+    )
 
 
 def new_id() -> str:

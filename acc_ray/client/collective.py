@@ -1,34 +1,33 @@
 """The handle on a collective."""
 
 import atexit
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, TypedDict, Unpack
-
-from msgspec.structs import replace
+from typing import Any, Literal, Self, Unpack
 
 from acc_ray.client import oversight
 from acc_ray.client.batch import Batch
-from acc_ray.client.channel import Channel, new_id, operator_name, operator_reason
+from acc_ray.client.channel import Channel, MapOptions, Options, PlanOptions, handling, operator_name, operator_reason
 from acc_ray.client.checkpoints import Checkpoints
 from acc_ray.client.feedback import give
 from acc_ray.client.follow import Feed, Records
-from acc_ray.client.images import ImageSource, read_images
 from acc_ray.client.memory import RoleMemory, ask, forget
 from acc_ray.client.oversight import Decision, Decisions
-from acc_ray.client.session import Session
+from acc_ray.client.plans import PlanRun, PlanSource, plan_submission
+from acc_ray.client.session import Session, SessionInfo, sessions_in
+from acc_ray.client.standing import Standings, StandingTask, establish, on_cron, standings, until_met
 from acc_ray.client.status import Agents, Status, status_of
-from acc_ray.client.task import Task
+from acc_ray.client.task import Task, aperform, perform, submit
 from acc_ray.config.project import StrPath
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import AccError, BadInput, NotRunning
 from acc_ray.core.keys import ARBITER
+from acc_ray.core.plans import Plan
 from acc_ray.core.results import Result
-from acc_ray.core.values import checked_input, checked_name
-from acc_ray.journal.chain import artifact_digest
+from acc_ray.core.roles import Budget
+from acc_ray.core.values import checked_name
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
@@ -36,28 +35,8 @@ from acc_ray.journal.verify import Verification, verify
 from acc_ray.memory.forgetting import Forgetting, Wanted
 from acc_ray.memory.stats import Learning
 from acc_ray.runtime.crew import Crew
-from acc_ray.runtime.intake import Submission
 from acc_ray.runtime.observer import RoleMetrics
 from acc_ray.runtime.roster import OBSERVER
-
-
-class _Handling(TypedDict, total=False):
-    mode: str | None  # can narrow the role's mode, and never widens it
-    untrusted: bool  # the input taints the task
-    require: Sequence[str]  # tools that must have run before the task can complete
-
-
-class TurnOptions(_Handling, total=False):
-    id: str | None
-    images: Sequence[ImageSource]  # paths or bytes
-
-
-class MapOptions(_Handling, total=False):
-    principal: str | None
-
-
-class Options(TurnOptions, MapOptions, total=False):
-    session: str | None
 
 
 class Collective(Displayed):
@@ -84,26 +63,17 @@ class Collective(Displayed):
 
     def run(self, role: str, input: object, *, timeout: float | None = None, **options: Unpack[Options]) -> Result:
         """Do one task. Raises TaskError if it does not complete, and TaskWaiting if it needs a person."""
-        submission = self._submission(role, input, True, options)
-        task = Task(self._channel, submission.task_id)
-        try:
-            return task.checked(self._channel.loop.block(self._channel.run(submission), timeout))
-        except TimeoutError:
-            raise task.overdue(timeout) from None
+        return perform(self._channel, self._channel.submission(role, input, True, options), timeout)
 
     async def arun(self, role: str, input: object, **options: Unpack[Options]) -> Result:
-        submission = self._submission(role, input, True, options)
-        result = await self._channel.loop.wait(self._channel.run(submission))
-        return Task(self._channel, submission.task_id).checked(result)
+        return await aperform(self._channel, self._channel.submission(role, input, True, options))
 
     def submit(self, role: str, input: object, **options: Unpack[Options]) -> Task:
         """Returns once the task is on disk. The same id with the same input gives the same task."""
-        submission = self._submission(role, input, False, options)
-        self._channel.loop.block(self._channel.submit(submission))
-        return Task(self._channel, submission.task_id)
+        return Task(self._channel, submit(self._channel, self._channel.submission(role, input, False, options)))
 
     async def asubmit(self, role: str, input: object, **options: Unpack[Options]) -> Task:
-        submission = self._submission(role, input, False, options)
+        submission = self._channel.submission(role, input, False, options)
         await self._channel.loop.wait(self._channel.submit(submission))
         return Task(self._channel, submission.task_id)
 
@@ -119,29 +89,84 @@ class Collective(Displayed):
         **options: Unpack[MapOptions],
     ) -> Batch:
         """One task for each input. Called again with the same name, it does only the rows that have not ended."""
-        if isinstance(inputs, str | bytes | dict) or hasattr(inputs, "columns"):
-            raise BadInput(f"map takes a sequence of inputs, such as one column, not a {type(inputs).__name__}.")
-        name = checked_name("batch's name", name) if name is not None else f"batch{new_id()[1:]}"
-        template, values = self._channel.request(role, "-", batch=name, **options), list(inputs)
-        rows = []
-        for position, (row_id, value) in enumerate(zip(_row_ids(ids, len(values)), values, strict=True)):
-            try:
-                request = replace(template, input=checked_input(value))
-            except BadInput as error:
-                raise BadInput(f"Row {row_id}: {error}") from None
-            rows.append(Submission(f"{name}/{row_id}", request, True, self._channel.headless, position))
-        return Batch.plan(self._channel, name, rows).finish(concurrency, progress)
+        return Batch.of(self._channel, role, inputs, name, ids, options).finish(concurrency, progress)
 
     def batch(self, name: str) -> Batch:
         """The rows of an earlier `map` that were accepted, as they stand."""
         return Batch.load(self._channel, name)
 
     def task(self, id: str) -> Task:
-        return Task(self._channel, self._journal.task(str(id)).id)
+        request = self._journal.task(str(id)).request
+        return (StandingTask if request.standing else PlanRun if request.plan else Task)(self._channel, str(id))
 
     def session(self, role: str, id: str | None = None, principal: str | None = None) -> Session:
-        request = self._channel.request(role, "-", principal, session=f"s{new_id()[1:]}" if id is None else id)
-        return Session(self, self._channel, role, request.session or "", request.principal)
+        return Session(self._channel, self._channel.role(role).name, id, handling(principal)[0])
+
+    def sessions(self) -> list[SessionInfo]:
+        """The newest first."""
+        return sessions_in(self._channel)
+
+    # Plans and standing work
+
+    def run_plan(
+        self,
+        plan: PlanSource,
+        input: object = None,
+        *,
+        id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[PlanOptions],
+    ) -> Result:
+        """As `run`, for an acc.Plan, a dict or a file."""
+        return perform(self._channel, plan_submission(self._channel, plan, input, id, True, options), timeout)
+
+    def submit_plan(
+        self, plan: PlanSource, input: object = None, *, id: str | None = None, **options: Unpack[PlanOptions]
+    ) -> PlanRun:
+        return PlanRun(
+            self._channel, submit(self._channel, plan_submission(self._channel, plan, input, id, False, options))
+        )
+
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        work: str | Plan,
+        input: object = None,
+        *,
+        timezone: str = "UTC",
+        **options: Unpack[PlanOptions],
+    ) -> StandingTask:
+        """Give a role that input, or run a plan, at set times."""
+        channel, standing = self._channel, on_cron(name, cron, timezone)
+        if isinstance(work, str):
+            return establish(
+                channel, channel.request(channel.chosen_role(work, input, None), input, **options), standing
+            )
+        return establish(channel, plan_submission(channel, work, input, None, False, options).request, standing)
+
+    def objective(
+        self,
+        goal: str,
+        *,
+        name: str | None = None,
+        role: str = "assistant",
+        every: float = 300,
+        budget: Budget | None = None,
+        **options: Unpack[PlanOptions],
+    ) -> StandingTask:
+        """Have a role work towards a goal, now and then every so many seconds, until it is met or the budget spent."""
+        if self._channel.role(role).output:
+            raise BadInput(
+                f"Role {role!r} has an output schema, and so could not say that the goal is met. Use another."
+            )
+        return establish(self._channel, self._channel.request(role, goal, **options), until_met(name, every, budget))
+
+    def schedules(self) -> Standings:
+        return standings(self._channel, "schedule")
+
+    def objectives(self) -> Standings:
+        return standings(self._channel, "objective")
 
     # Memory
 
@@ -304,15 +329,6 @@ class Collective(Displayed):
             raise NotRunning(f"This handle has no actors of {self.name!r}. Get one from acc.start or acc.connect.")
         return self._channel.crew
 
-    def _submission(self, role: str, input: object, wait: bool, options: Options) -> Submission:
-        rest: dict[str, Any] = dict(options)
-        task_id = new_id() if (given := rest.pop("id", None)) is None else checked_name("task's id", given)
-        images = read_images(rest.pop("images")) if "images" in rest else ()
-        request = self._channel.request(role, input, **rest)
-        if images:
-            request = replace(request, images=tuple(map(artifact_digest, images)))
-        return Submission(task_id, request, wait, self._channel.headless, images=images)
-
 
 def _id_of(task: object) -> str:
     return (
@@ -322,12 +338,3 @@ def _id_of(task: object) -> str:
         if isinstance(task, Result)
         else checked_name("task's id", task)
     )
-
-
-def _row_ids(ids: Iterable[object] | None, count: int) -> list[str]:
-    names = [checked_name("id of a row", str(id)) for id in (range(count) if ids is None else ids)]
-    if len(names) != count:
-        raise BadInput(f"map got {count} inputs and {len(names)} ids. Give one id for each input.")
-    if len(set(names)) != count:
-        raise BadInput(f"The id {Counter(names).most_common(1)[0][0]!r} is given twice. Each row needs its own.")
-    return names

@@ -3,16 +3,17 @@
 import asyncio
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from acc_ray.client.plan import Wishes, default_roles, index_for, pin_all, signed_roles
+from acc_ray.client.setup import Wishes, amended_roles, default_roles, index_for, pin_all, signed_roles
 from acc_ray.client.status import status_of
 from acc_ray.config.project import Project
 from acc_ray.core.errors import AccError, ModelBusy, ModelUnavailable
 from acc_ray.core.models import Model
-from acc_ray.core.roles import PinnedRole, Sandbox
+from acc_ray.core.proposals import AMENDABLE
+from acc_ray.core.roles import PinnedRole, Role, Sandbox
 from acc_ray.governance import secrets
 from acc_ray.governance.gate import check_patterns
 from acc_ray.governance.wasm import Policy
@@ -49,14 +50,22 @@ def examine(call_models: bool) -> Iterator[Finding]:
         yield Finding("BROKEN", "configuration", str(error))
         return
     roles = dict(signed)
+    declared: list[Role] = []
     for name in default_roles(project, home):
         try:
-            declared = project.completed(project.role(name))
-            roles[name] = pin_all(home, [declared], project.model(), PortableCode(), project)[0]
-            check_patterns(policy, roles[name])
-            yield _drift(roles[name], signed)
+            declared.append(project.role(name))
         except AccError as error:
             yield Finding("BROKEN", f"role {name}", str(error))
+    with suppress(AccError):  # the role that names it is then found broken
+        declared += project.named_by(declared, signed)
+    for role in declared:
+        try:
+            (pinned,) = pin_all(home, [project.completed(role)], project.model(), PortableCode(), project, declared)
+            roles[role.name] = pinned
+            check_patterns(policy, pinned)
+            yield _drift(pinned, signed, role.name in amended_roles(home))
+        except AccError as error:
+            yield Finding("BROKEN", f"role {role.name}", str(error))
     idle = project.without_effect(roles)
     yield Finding("DEGRADED" if "misspelt" in idle else "OK", "configuration", idle or "It loads.")
     active = [role for role in roles.values() if role.replicas]
@@ -69,12 +78,12 @@ def examine(call_models: bool) -> Iterator[Finding]:
     yield from _models(active, call_models)
 
 
-def _drift(role: PinnedRole, signed: dict[str, PinnedRole]) -> Finding:
+def _drift(role: PinnedRole, signed: dict[str, PinnedRole], is_amended: bool) -> Finding:
     check = f"role {role.name}"
     if signed and role.name not in signed:
         return Finding("DRIFTED", check, "It is in the files and not in the collective. Run `acc up`.")
     now, then = role.model_dump(mode="json"), signed.get(role.name, role).model_dump(mode="json")
-    if changed := [key for key in now if now[key] != then[key]]:
+    if changed := [key for key in now if now[key] != then[key] and not (is_amended and key in AMENDABLE)]:
         return Finding("DRIFTED", check, f"Changed since it was signed: {', '.join(changed)}. Run `acc up`.")
     return Finding("OK", check, f"Its tools: {', '.join(role.tool_named) or 'none'}.")
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Generic, TypeVar
 
-from acc_ray.client.watcher import POLL
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table, clock
 from acc_ray.core.values import as_text
+from acc_ray.runtime.watcher import POLL
 
 _T = TypeVar("_T")
 
@@ -70,7 +70,19 @@ class Records(list[ev.Record], Displayed):
 def gist(event: ev.Event) -> str:
     match event:
         case ev.TaskAccepted(request=request):
-            return f"{request.role}: {as_text(request.input)}"
+            return (
+                f"a plan of {len(request.plan['steps'])} steps"
+                if request.plan
+                else f"{request.role}: {as_text(request.input)}"
+            )
+        case ev.Gathered(usage=usage):
+            return f"{usage.steps} steps and {usage.total_tokens} tokens of its children"
+        case ev.Reviewed():
+            return f"{event.verdict or 'no verdict'} by {event.reviewer or 'itself'}. {event.critique}".strip()
+        case ev.RunDue():
+            return f"run {event.number} at {clock(event.at)}"
+        case ev.PauseChanged():
+            return f"{event.task} {'paused' if event.paused else 'resumed'} by {event.by}"
         case ev.ModelReplied():
             return " ".join(filter(None, [event.text, *(f"{call.tool}({as_text(call.args)})" for call in event.calls)]))
         case ev.ModelStreamed(text=text) | ev.OutputRejected(feedback=text) | ev.TaskClaimed(owner=text):
@@ -96,7 +108,7 @@ def gist(event: ev.Event) -> str:
                 f"{len(event.tasks)} tasks, {len(event.events) - len(event.tasks)} more, by {event.by}. {event.reason}"
             )
         case ev.ToolIntended():
-            return f"call {event.call}"
+            return f"call {event.call}" + (f", to {event.to}" if event.to else "")
         case ev.ToolUnsettled():
             return f"call {event.call}: {event.why}"
         case ev.ToolFinished():

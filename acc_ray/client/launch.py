@@ -7,7 +7,7 @@ from pathlib import Path
 
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
-from acc_ray.client.plan import Plan, Wishes, default_roles, listed, make_plan
+from acc_ray.client.setup import Setup, Wishes, default_roles, listed, make_setup, signed_roles
 from acc_ray.config.project import Project, StrPath
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
 from acc_ray.core.memories import Index
@@ -54,6 +54,7 @@ def start(
     name = _name(project, name, place)
     roles = default_roles(project, place) if roles is None else roles
     declared = [project.role(role) if isinstance(role, str) else role for role in listed(roles)]
+    declared += project.named_by([role for role in declared if isinstance(role, Role)], signed_roles(place))
     headless = project.settings.compliance.oversight_headless if headless is None else headless
     if headless is None:  # a start that does not say leaves a running collective as it is
         headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
@@ -62,7 +63,7 @@ def start(
     wishes = Wishes(headless, index or project.index() or (Index() if rebuild_index else None), rebuild_index)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
         log.warning(warning)
-    plan = make_plan(name, place, declared, default_model, PortableCode(), wishes, project)
+    setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)
 
     def join(holder: Holder | None, uuid: str) -> Crew:
         _check_reachable(name, holder)
@@ -73,7 +74,7 @@ def start(
             joined.leave()
             raise
 
-    return Collective(*launch(plan, join))
+    return Collective(*launch(setup, join))
 
 
 def connect(
@@ -115,21 +116,21 @@ def verify(name: str | None = None, *, home: StrPath | None = None, seals: Seque
     return verify_journal(Journal.open(Project.load().home(name, home)), [Path(seal) for seal in seals])
 
 
-def launch(plan: Plan, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
+def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
     """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
-    with plan.home.starting():
-        journal = Journal.create(plan.home, plan.name)
+    with setup.home.starting():
+        journal = Journal.create(setup.home, setup.name)
         holder = holder_of(journal)
         crew = join(holder, journal.control().uuid)
-        channel = Channel(journal, crew, plan.deployment.settings.headless)
-        channel.output_classes = plan.output_classes
+        channel = Channel(journal, crew, setup.deployment.settings.headless)
+        channel.output_classes = setup.output_classes
         created = holder is None or holder.id != crew.holder.id
         try:
             # A new cluster at the holder's own address shows that the holder is gone.
             if holder and created and (holder.address != crew.holder.address or not holder.address):
-                raise AccError(_held(plan.name, holder))
+                raise AccError(_held(setup.name, holder))
             Leases(journal).take_collective(crew.holder.lease())
-            channel.loop.block(crew.command("deploy", plan.deployment))
+            channel.loop.block(crew.command("deploy", setup.deployment))
         except BaseException:
             if created:
                 Leases(journal).release_all(crew.holder.id)

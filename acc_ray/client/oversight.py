@@ -1,7 +1,7 @@
 """Decisions, as a person reads and answers them. The journal is all that this needs."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from acc_ray.client.channel import Channel, operator_name, operator_reason
 from acc_ray.core import events as ev
@@ -27,11 +27,16 @@ class Decision(Displayed):
     summary: str
     expires_at: float | None
     owner_dead: bool | None  # of an in_doubt decision
+    chain: list[str] = field(default_factory=list)  # the roles through which the work came, its own last
+    root_task_id: str = ""
 
     def tables(self) -> list[Table]:
         facts = {
             "task": self.task_id,
             "role": self.role,
+            "chain": f"{' → '.join(self.chain)}, for task {self.root_task_id}"
+            if self.root_task_id != self.task_id
+            else "",
             "principal": self.principal,
             "tool": self.tool,
             "args": self.args,
@@ -48,14 +53,17 @@ class Decisions(list[Decision], Displayed):
 
 def pending(journal: Journal, task_id: str | None = None) -> Decisions:
     now, found = time.time(), Decisions()
-    rows = [row for row in journal.open_decisions() if task_id in (None, row.task)]
+    rows = [row for row in journal.open_decisions() if task_id is None or f"{row.task}/".startswith(f"{task_id}/")]
     tasks = {task.id: task for task in journal.task_rows([*{row.task for row in rows}])}
     for row in rows:
-        if row.expires_at is None or row.expires_at > now:
-            asked, task = _asked(journal, row), tasks[row.task]
+        line = [*journal.above(task := tasks[row.task]), task]
+        if (row.expires_at is None or row.expires_at > now) and task_id in (None, *(each.id for each in line)):
+            asked, accepted = _asked(journal, row), journal.record(task.seq).body
+            path = accepted.lineage.path if isinstance(accepted, ev.TaskAccepted) and accepted.lineage else ()
             rule_ids = list(asked.ruling.rule_ids) if asked.ruling else []
             what = (asked.tool, asked.args, rule_ids, asked.summary, asked.expires_at, asked.owner_dead)
-            found.append(Decision(asked.id, asked.type, task.id, task.role, task.principal, *what))
+            whence = ([*path, task.role], line[0].id)
+            found.append(Decision(asked.id, asked.type, task.id, task.role, task.principal, *what, *whence))
     return found
 
 

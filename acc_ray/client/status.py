@@ -12,13 +12,14 @@ from acc_ray.journal.leases import Leases
 from acc_ray.runtime.holder import holder_of
 from acc_ray.runtime.presence import is_dead
 from acc_ray.runtime.roster import members_of
+from acc_ray.runtime.staff import agents_needed
 
 
 @dataclass(frozen=True)
 class AgentStatus:
     id: str
     role: str
-    state: str  # working, idle or down
+    state: str  # working, idle, asleep or down
     tasks: int
     pid: int | None
     node: str | None
@@ -81,14 +82,16 @@ def status_of(journal: Journal) -> Status:
         waiting[reason] += count if state == "waiting" else 0
         owned[owner] += count
     tasks.update({state: getattr(head, state) for state in ENDED})
-    agents, services = Agents(), {}
+    agents, services, taken = Agents(), {}, Leases(journal).taken()
+    awaited = agents_needed([*map(control.role, control.roles)], {}, ())
     for name, kind in [(ARBITER, "arbiter"), *((member.name, member.kind) for member in members_of(control).values())]:
         lease = leases[name] if name in leases and not is_dead(leases[name].holder) else None
         if kind != "agent":
             services[name] = lease.pid if lease else None
             continue
         count, pid, node = (owned[lease.holder], lease.pid, lease.note) if lease else (0, None, None)
-        state = "down" if not lease else "working" if count else "idle"
+        is_asleep = holder and name not in taken and name not in awaited
+        state = "asleep" if is_asleep else "down" if not lease else "working" if count else "idle"
         agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, pid, node, control.keys[name]))
     stopped = f"set by {control.stop.by}. {control.stop.reason}".strip() if control.stop else None
     lost = holder is None and Leases(journal).left_behind()

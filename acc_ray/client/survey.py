@@ -3,7 +3,7 @@
 import socket
 from dataclasses import dataclass
 
-from acc_ray.client.plan import default_roles, signed_roles
+from acc_ray.client.setup import default_roles, signed_roles
 from acc_ray.config.project import Project
 from acc_ray.core.errors import BadInput, NotFound, suggest
 from acc_ray.core.hosts import is_listed, may_connect, place_of
@@ -47,13 +47,12 @@ class Survey:
     def __init__(self, only: str | None = None) -> None:
         project = Project.load()
         home = project.home(None, None)
-        pinner = Pinner(PortableCode(), project.model(), project.folder, offered=lambda server: [])
+        pinner = Pinner(PortableCode(), project.model(), project.folder, offered=lambda server: [], purposes={})
         self._all = signed_roles(home)
         for name in default_roles(project, home):
             role = project.completed(project.role(name))
-            outline = role.but(
-                tools=[tool for tool in role.tools if tool in BUILTINS], rules=(), require=(), output=None
-            )
+            outline = role.but(tools=[tool for tool in role.tools if tool in BUILTINS], rules=(), require=())
+            outline = outline.but(output=None, delegates=(), reviewer=None, reflexes=False)
             self._all[name] = pinner.pin(outline)
         if only is not None and only not in self._all:
             raise NotFound(f"There is no role {only!r}. {suggest(only, self._all)}")

@@ -6,15 +6,17 @@ from typing import Any
 
 from acc_ray.client.channel import Channel, operator_name
 from acc_ray.client.follow import Feed, Records, Transcript
-from acc_ray.client.oversight import Decision, pending
-from acc_ray.client.watcher import Liveness, needs_a_person
+from acc_ray.client.oversight import Decision, Decisions, pending
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table
-from acc_ray.core.errors import AccError, NotRunning, Refused
+from acc_ray.core.errors import AccError, NotRunning
 from acc_ray.core.results import Result, result_of
+from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.journal.schema import TaskRow
 from acc_ray.runtime.holder import holder_of
+from acc_ray.runtime.intake import Submission
+from acc_ray.runtime.watcher import Liveness, needs_a_person
 
 CANCEL_WAIT = 10.0
 
@@ -57,16 +59,27 @@ class Task(Displayed):
 
     def peek(self) -> Result:
         """The task as it stands, without waiting."""
-        task = self._channel.journal.task(self.id)
-        return self._channel.typed(task.request.role, result_of(task))
+        return self._channel.typed(result_of(self._channel.journal.task(self.id)))
+
+    def children(self) -> list["Task"]:
+        return [Task(self._channel, row.id) for row in self._channel.journal.below(self.id) if row.parent == self.id]
+
+    def decisions(self) -> Decisions:
+        """The open ones of this task and of those below it."""
+        return pending(self._channel.journal, self.id)
+
+    def wait(self, timeout: float | None = None, through_approvals: bool = False) -> bool:
+        """Whether it ended, or came to need a person, in that time."""
+        try:
+            self._channel.loop.block(self._channel.watcher.settled(self.id, through_approvals), timeout)
+        except TimeoutError:
+            return False
+        return True
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the ending, through approvals too. Raises TaskError, or TimeoutError while the task goes on."""
-        if self._row().ended_at is None:
-            try:
-                self._channel.loop.block(self._channel.watcher.settled(self.id, patient=True), timeout)
-            except TimeoutError:
-                raise self.overdue(timeout) from None
+        if self._row().ended_at is None and not self.wait(timeout, through_approvals=True):
+            raise self.overdue(timeout)
         return self.checked(self.peek())
 
     def events(self, after: int = 0) -> Records:
@@ -85,17 +98,14 @@ class Task(Displayed):
         return Feed(lambda: self._texts(wait))
 
     def cancel(self, by: str | None = None) -> None:
-        """Closes the task's approvals and ends it. An ended task is left as it is."""
-        channel, who = self._channel, operator_name(by)
-        while self._row().ended_at is None:
-            approvals = [asked for asked in channel.journal.task(self.id).pending if asked.type == "approval"]
-            closed = [ev.DecisionAnswered(asked.id, "cancelled", who) for asked in approvals]
-            with suppress(Refused):  # it ended, or a decision was answered, in between
-                channel.journal.write(channel.key, Write(self.id, [ev.CancelRequested(who), *closed]))
-                break
-        if holder_of(channel.journal):
-            with suppress(TimeoutError, NotRunning):
-                channel.loop.block(channel.watcher.settled(self.id, patient=False), CANCEL_WAIT)
+        """Ends it and all below it, and closes their approvals. An ended task is left as it is."""
+        journal, who = self._channel.journal, operator_name(by)
+        # Again, until none is left: a decision may have been answered, or a child begun, in between.
+        while writes := cancellations(journal, [self._row(), *journal.below(self.id, only_open=True)], who):
+            journal.commit(self._channel.key, writes, patient=False)
+        if holder_of(journal):
+            with suppress(NotRunning):
+                self.wait(CANCEL_WAIT)
 
     def retry(self, by: str | None = None) -> "Task":
         """Reopen a failed or blocked task with a fresh budget. It goes on from its last step."""
@@ -108,8 +118,8 @@ class Task(Displayed):
             return result
         if result.state != "waiting":
             raise TaskError(result)
-        decisions = pending(self._channel.journal, self.id)
-        ids = f" Open decisions: {', '.join(decision.id for decision in decisions)}." if decisions else ""
+        decisions = self.decisions()
+        ids = f" Open decisions: {', '.join(decision.id for decision in decisions[:20])}." if decisions else ""
         raise TaskWaiting(f"Task {self.id} waits. {result.detail}{ids}", self, decisions)
 
     def overdue(self, timeout: float | None) -> Exception:
@@ -135,7 +145,7 @@ class Task(Displayed):
             for record in journal.records(after, self.id):
                 after = record.seq
                 yield record
-            if row.ended_at or (not patient and needs_a_person(row, journal.head().control)):
+            if row.ended_at or (not patient and needs_a_person(journal, row, journal.head().control)):
                 return
             liveness.check()
             yield None
@@ -154,3 +164,20 @@ class Task(Displayed):
                 break
         if (result := self.peek()).state != "cancelled":
             self.checked(result)
+
+
+def submit(channel: Channel, submission: Submission) -> str:
+    channel.loop.block(channel.submit(submission))
+    return submission.task_id
+
+
+def perform(channel: Channel, submission: Submission, timeout: float | None) -> Result:
+    task = Task(channel, submission.task_id)
+    try:
+        return task.checked(channel.loop.block(channel.run(submission), timeout))
+    except TimeoutError:
+        raise task.overdue(timeout) from None
+
+
+async def aperform(channel: Channel, submission: Submission) -> Result:
+    return Task(channel, submission.task_id).checked(await channel.loop.wait(channel.run(submission)))

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from acc_ray.core.models import Model
 from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.home import Home
+from acc_ray.shipped import SHIPPED
 
 CONFIG_NAME = "acc-config.yaml"
 DEFAULT_ROLE = "assistant"
@@ -136,6 +137,20 @@ class Project:
 
     def has_role(self, name: str) -> bool:
         return name in role_paths(self.folder / "roles")
+
+    def startable_roles(self) -> set[str]:
+        """Those with a file, here or shipped."""
+        return {name for folder in (self.folder, SHIPPED) for name in role_paths(folder / "roles")} - {"_base"}
+
+    def named_by(self, roles: Sequence[Role], present: Collection[str]) -> list[Role]:
+        """The delegates and reviewers that these need, as far as they have files and are not there yet."""
+        found, known, startable = [*roles], {*present, *(role.name for role in roles)}, self.startable_roles()
+        for role in found:
+            for name in (*role.delegates, role.reviewer):
+                if name in startable and name not in known:
+                    known.add(name)
+                    found.append(self.role(name))
+        return found[len(roles) :]
 
     def role(self, name: str) -> Role:
         if str(self.folder) not in sys.path:  # for the modules that hold its tools

@@ -9,7 +9,7 @@ from pydantic import Field
 from acc_ray.config.files import merged, named_files, read_mapping, unused_in
 from acc_ray.config.settings import keys
 from acc_ray.core.errors import BadInput, NotFound, near, suggest
-from acc_ray.core.roles import Mode, Role
+from acc_ray.core.roles import EVERY_ROLE, Mode, Role
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.shipped import SHIPPED
@@ -41,9 +41,9 @@ class _Overrides(Spec):
 
 class _RoleFile(Role):
     unused_keys: ClassVar = keys(
-        "domain_id eval_rubric_hash memory_sensitivity_clearance version task_types allowed_actions domain_receptors "
+        "domain_id eval_rubric_hash memory_sensitivity_clearance version allowed_actions domain_receptors "
         "policy_pinned default_skills default_mcps max_skill_risk_level "
-        "max_mcp_risk_level memory_reflection can_route reasoning_trace "
+        "max_mcp_risk_level memory_reflection reasoning_trace "
         "memory_domain_scoping index_knowledge_packs proactive_wakeup orchestration_hint policy_enabled "
         "policy_contextual perception_profile wakeup_interval_s policy_update_every_n_tasks policy_drift_cap "
         "estimator parent_role progress_reporting_interval_ms queue_backpressure_threshold "
@@ -59,6 +59,7 @@ class _RoleFile(Role):
     allowed_mcps: Sequence[str] = ()
     workspace_access: bool = False
     os_basics: bool = False
+    can_route: bool = False
     document_store: bool = False
     category_b_overrides: _Overrides = Field(default_factory=_Overrides)
 
@@ -70,6 +71,7 @@ class _RoleFile(Role):
         from_acc = {
             "mode": self.default_operating_mode or "AUTO",
             "memory": self.memory_retrieval is not False,
+            "delegates": [EVERY_ROLE] * self.can_route,
             "budget": {name: limit for name, limit in budget.items() if limit},
             "setpoints": {"rate_limit_rpm": rate},
         }

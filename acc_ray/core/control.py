@@ -18,6 +18,16 @@ Pattern = ev.NoteSigned | ev.ReflexSigned
 _is_signed = lru_cache(1024)(is_signed)  # the same few are checked for task after task
 
 
+@lru_cache(1024)
+def _pinned(definition: bytes) -> PinnedRole:
+    return PinnedRole(**msgspec.json.decode(definition))
+
+
+def declared_digest(signed: ev.RoleSigned) -> str:
+    """Of the role as a start last declared it, whatever has been approved since."""
+    return signed.declared or digest_of([signed.definition, signed.import_roots])
+
+
 def subject_of(event: ev.ControlEvent) -> str:
     """A later event replaces an earlier one of the same subject."""
     match event:
@@ -26,6 +36,7 @@ def subject_of(event: ev.ControlEvent) -> str:
             | ev.RoleSigned(name=name)
             | ev.AgentStarted(agent=name)
             | ev.ReflexSigned(role=name)
+            | ev.PauseChanged(task=name)
         ):
             return f"{event.kind}/{name}"
         case _:
@@ -40,6 +51,7 @@ class Control:
     keys: dict[str, str] = field(default_factory=dict)
     roles: dict[str, ev.RoleSigned] = field(default_factory=dict)
     reflexes: dict[str, ev.ReflexSigned] = field(default_factory=dict)
+    paused: dict[str, bool] = field(default_factory=dict)  # by task
     settings: ev.Configured | None = None
     stop: ev.StopChanged | None = None  # set while STOP ALL is in force
 
@@ -62,6 +74,8 @@ class Control:
                 self.roles[event.name] = event
             case ev.ReflexSigned():
                 self.reflexes[event.role] = event
+            case ev.PauseChanged():
+                self.paused[event.task] = event.paused
             case ev.Configured():
                 self.settings = event
             case ev.StopChanged():
@@ -75,9 +89,9 @@ class Control:
         signed = self.roles.get(name)
         if signed is None:
             raise NotFound(f"Collective {self.name!r} has no role {name!r}. {suggest(str(name), self.roles)}")
-        if not is_signed(self.keys[ARBITER], self._role_message(signed), signed.signature):
+        if not _is_signed(self.keys[ARBITER], self._role_message(signed), signed.signature):
             raise JournalDamaged(f"Role {name!r} does not bear the arbiter's signature. Run `acc verify`.")
-        return PinnedRole(**signed.definition)
+        return _pinned(msgspec.json.encode(signed.definition))
 
     def secret_names(self) -> set[str]:
         return self.index.secret_names.union(*(self.role(name).secret_names for name in self.roles))

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.keys import OPERATOR, Key, is_signed
+from acc_ray.core.task import Question
 from acc_ray.core.values import JsonObject, digest_of
 
 ANSWERS_OF_A_PERSON: dict[ev.DecisionKind, tuple[ev.Answer, ...]] = {
@@ -36,6 +37,11 @@ def sign_answer(key: Key, control: Control, digest: str, answer: ev.DecisionAnsw
 
 def is_authentic(control: Control, digest: str, answer: ev.DecisionAnswered) -> bool:
     return is_signed(control.keys.get(OPERATOR, ""), _message(control, digest, answer), answer.signature)
+
+
+def is_approved(control: Control, task_id: str, question: Question) -> bool:
+    answer, digest = question.answered, asked_digest(task_id, question.asked)
+    return answer is not None and answer.answer == "approved" and is_authentic(control, digest, answer)
 
 
 def _message(control: Control, digest: str, answer: ev.DecisionAnswered) -> bytes:

@@ -16,8 +16,16 @@ class NotFound(BadInput, LookupError):
     """No role, task, batch or decision has that name."""
 
 
+class NoRoleFits(BadInput):
+    """Routing found no role for an input."""
+
+
 class NotRunning(AccError):
     """The call needs agents, and the collective has none running."""
+
+
+class QueueFull(AccError):
+    """A role has as many tasks queued as it may. The task was not accepted."""
 
 
 class JournalError(AccError):

@@ -13,6 +13,7 @@ State = Literal["accepted", "running", "waiting"] | Ending
 ENDED = get_args(Ending)
 Outcome = Literal["ok", "error", "invalid", "repeated", "planned", "denied", "rejected", "expired"]
 DecisionKind = Literal["approval", "in_doubt"]
+Grade = Literal["GOOD", "PARTIAL", "NEEDS_REVISE", "BAD"]
 Answer = Literal["approved", "rejected", "expired", "cancelled", "voided", "retry", "done", "fail"]
 
 
@@ -52,6 +53,57 @@ class Usage(Value, frozen=True):
             self.cache_write_tokens + other.cache_write_tokens,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(*(-amount for amount in msgspec.structs.astuple(other)))
+
+
+class Share(Value, frozen=True):
+    """A part of a budget."""
+
+    steps: int = 0
+    tokens: int = 0
+    millis: int = 0
+
+    def __add__(self, other: "Share") -> "Share":
+        return Share(self.steps + other.steps, self.tokens + other.tokens, self.millis + other.millis)
+
+    def __sub__(self, other: "Share") -> "Share":
+        return Share(self.steps - other.steps, self.tokens - other.tokens, self.millis - other.millis)
+
+    def __floordiv__(self, parts: int) -> "Share":
+        return Share(self.steps // parts, self.tokens // parts, self.millis // parts)
+
+    def at_most(self, other: "Share") -> "Share":
+        return Share(min(self.steps, other.steps), min(self.tokens, other.tokens), min(self.millis, other.millis))
+
+    def at_least(self, other: "Share") -> "Share":
+        return self + other - self.at_most(other)
+
+    @property
+    def is_spent(self) -> bool:
+        return min(self.steps, self.tokens, self.millis) <= 0
+
+
+class Lineage(Value, frozen=True):
+    """Where a child task comes from."""
+
+    parent: str
+    path: tuple[str, ...]  # the roles that handed the work on, from the first
+    hops: int | None = None  # how many more times it may be
+    share: Share | None = None
+    taint: tuple[str, ...] = ()
+
+
+class Standing(Value, frozen=True):
+    """When a schedule or an objective runs."""
+
+    kind: Literal["schedule", "objective"]
+    name: str
+    cron: str = ""
+    timezone: str = "UTC"
+    every: float = 0  # seconds between one run's end and the next
+    budget: Share | None = None
+
 
 class Call(Value, frozen=True):
     id: str  # ours, unique in the task
@@ -59,6 +111,7 @@ class Call(Value, frozen=True):
     tool: str
     args: JsonObject  # coerced by the tool's schema
     problem: str = ""  # why it cannot run
+    routes: bool = False  # it hands the whole task on, and its result is the answer
 
 
 class Request(Value, frozen=True):
@@ -73,6 +126,12 @@ class Request(Value, frozen=True):
     session: str | None = None
     batch: str | None = None
     images: tuple[str, ...] = ()  # artifacts
+    plan: JsonObject | None = None  # its role's agent conducts the steps, and calls no model
+    standing: Standing | None = None  # the rest of the request is then that of each run
+    step: str = ""  # of a plan. The next three are that step's.
+    reviewer: str | None = None
+    max_iterations: int | None = None
+    timeout: float | None = None
 
 
 class SavedFile(Value, frozen=True):
@@ -126,6 +185,8 @@ class RoleSigned(_Event, frozen=True, tag="role.signed"):
     definition: JsonObject
     import_roots: tuple[str, ...]
     signature: bytes
+    decision: str = ""  # the approval of the proposal that amended it
+    declared: str = ""  # the digest of what was amended. The amendment stands until a start declares something else.
 
 
 class AgentStarted(_Event, frozen=True, tag="agent.started"):
@@ -137,6 +198,12 @@ class StopChanged(_Event, frozen=True, tag="stop.changed"):
     stopped: bool
     by: str
     reason: str = ""
+
+
+class PauseChanged(_Event, frozen=True, tag="pause.changed"):
+    task: str  # a schedule or an objective
+    paused: bool
+    by: str
 
 
 class CheckpointRestored(_Event, frozen=True, tag="checkpoint.restored"):
@@ -209,6 +276,8 @@ class TaskAccepted(_Event, frozen=True, tag="task.accepted"):
     headless: bool = False
     position: int = 0  # in its batch
     sees_until: int = 0  # the last event of its session that it takes into account
+    lineage: Lineage | None = None
+    continues: str | None = None  # on a session's first turn: the session that it resumes
 
 
 class TaskClaimed(_Event, frozen=True, tag="task.claimed"):
@@ -266,6 +335,7 @@ class ToolIntended(_Event, frozen=True, tag="tool.intended"):
     repeatable: bool
     ruling: Ruling
     taint: str | None = None  # the source label that the tool's output will carry
+    to: str = ""  # the role of the child task that the call stands for
 
 
 class CheckpointSaved(_Event, frozen=True, tag="checkpoint.saved"):
@@ -290,6 +360,28 @@ class ToolFinished(_Event, frozen=True, tag="tool.finished"):
     artifact: str | None = None  # the whole of an oversized result
     seconds: float = 0
     ruling: Ruling | None = None
+
+
+class Gathered(_Event, frozen=True, tag="task.gathered"):
+    """What children that have ended spent and read."""
+
+    usage: Usage
+    taint: tuple[str, ...] = ()
+
+
+class Reviewed(_Event, frozen=True, tag="output.reviewed"):
+    reviewer: str  # empty for a step's verdict on itself
+    verdict: Grade | None  # None: the reviewer gave none
+    critique: str = ""
+
+
+class RunDue(_Event, frozen=True, tag="run.due"):
+    """It sums up all earlier runs, so the task can be loaded from the newest one on."""
+
+    number: int
+    at: float
+    usage: Usage = Usage()
+    spent: Usage = Usage()
 
 
 class OutputRejected(_Event, frozen=True, tag="output.rejected"):
@@ -350,6 +442,7 @@ class FeedbackGiven(_Event, frozen=True, tag="feedback.given"):
 
 class TaskRetried(_Event, frozen=True, tag="task.retried"):
     by: str
+    share: Share | None = None  # a new one, from its plan
 
 
 ControlEvent = (
@@ -359,6 +452,7 @@ ControlEvent = (
     | RoleSigned
     | AgentStarted
     | StopChanged
+    | PauseChanged
     | CheckpointRestored
     | CheckpointsPruned
     | ReflexSigned
@@ -378,6 +472,9 @@ TaskEvent = (
     | CheckpointSaved
     | ToolUnsettled
     | ToolFinished
+    | Gathered
+    | Reviewed
+    | RunDue
     | OutputRejected
     | DecisionRequested
     | DecisionAnswered

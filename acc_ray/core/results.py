@@ -28,13 +28,18 @@ class Result(Value, Displayed, frozen=True):
     recalled: tuple[ev.Hit, ...] = ()
     memory_error: str = ""  # why it went on without recall
     feedback: ev.FeedbackGiven | None = None
+    role: str = ""  # empty for a plan
+    taint: tuple[str, ...] = ()
+    reviews: tuple[ev.Reviewed, ...] = ()
 
     def tables(self) -> list[Table]:
         usage = self.usage
         cached = f" ({usage.cache_read_tokens} from the cache)" if usage.cache_read_tokens else ""
         facts = {
             "state": f"{self.state} ({self.reason})" if self.reason else self.state,
+            "role": self.role,
             "detail": self.detail,
+            "reviews": ", ".join(review.verdict or "none" for review in self.reviews),
             "partial output" if self.partial else "output": self.output,
             "usage": f"{usage.steps} steps, {usage.total_tokens} tokens{cached}, {usage.seconds:.2f} s",
         }
@@ -63,4 +68,7 @@ def result_of(task: TaskState) -> Result:
         task.recalled.hits if task.recalled else (),
         task.recalled.unavailable if task.recalled else "",
         task.feedback,
+        "" if task.request.plan else task.request.role,
+        task.taint,
+        task.reviews,
     )

@@ -13,11 +13,14 @@ from acc_ray.core.mcp import McpServer
 from acc_ray.core.models import Model, ModelChoice
 from acc_ray.core.pii import Pii, PiiChoice
 from acc_ray.core.rules import Rule
-from acc_ray.core.spec import LOWER, Effect, Risk, SecretName, Spec
+from acc_ray.core.spec import LOWER, NAMES, Effect, Risk, SecretName, Spec
 from acc_ray.core.values import JsonObject, digest_of
 
 MODES = ("PLAN", "ASK_PERMISSIONS", "ACCEPT_EDITS", "AUTO")
 DEFAULT_AGREEMENT = 0.97
+RUN_PLAN = "run_plan"
+SPAWN, UPDATE = PROPOSALS = ("propose_spawn", "propose_role_update")
+EVERY_ROLE, ANY_ROLE = "*", "auto"
 READ_RESULT = "read_result"  # the runtime's own tool, which pages through an oversized result
 
 
@@ -27,6 +30,14 @@ def checked_mode(mode: object) -> str:
     return name
 
 
+def narrower(one: str, other: str | None) -> str:
+    return min(one, other or one, key=MODES.index)
+
+
+def ask_tool(role: str) -> str:
+    return f"ask_{role}"[:64]
+
+
 def _checked_aim(given: object) -> object:
     if not (isinstance(given, bool) or (isinstance(given, float) and 0.5 <= given < 1)):
         raise ValueError(f"it takes true, false, or the agreement to aim for, such as 0.97, not {given!r:.40}.")
@@ -34,12 +45,11 @@ def _checked_aim(given: object) -> object:
 
 
 Mode = Annotated[str, BeforeValidator(checked_mode)]
-_NAMES = BeforeValidator(lambda given: given.replace(",", " ").split() if isinstance(given, str) else given)
 PathText = Annotated[str, BeforeValidator(lambda path: str(path) if hasattr(path, "__fspath__") else path)]
 
 
 class Budget(Spec):
-    """What one task may spend. Time spent waiting is free."""
+    """What one task may spend, with all its children. Time spent waiting is free."""
 
     steps: Annotated[int, Field(ge=1, le=10_000)] = 25
     tokens: Annotated[int, Field(ge=1, le=10**12)] = 500_000
@@ -56,6 +66,8 @@ class Setpoints(Spec):
     memory_top_k: Annotated[int, Field(ge=0, le=50)] = 5
     recall_tokens: Annotated[int, Field(ge=20, le=100_000)] = 600
     max_repeats: Annotated[int, Field(ge=1, le=1000)] = 3
+    max_hops: Annotated[int, Field(ge=1, le=16)] = 4
+    max_queued: Annotated[int, Field(ge=1, le=10**8)] = 100_000
 
 
 class Sandbox(Spec):
@@ -98,11 +110,12 @@ class ToolSpec(Spec):
     edits: str | None = None  # the parameter that holds the path, in the workspace, of the file that it changes
     timeout: Annotated[float | None, Field(gt=0)] = None
     code: Code | None = None
+    to: tuple[str, ...] | None = None  # it runs no code, but a child task for one of these roles
 
     @cached_property
     def digest(self) -> str:
         """What an approval binds to. A pickle's bytes differ from run to run, so they are left out."""
-        left_out = {"code"} if self.edits else {"code", "edits"}  # stored approvals hold digests without it
+        left_out = {"code", *(name for name in ("edits", "to") if not getattr(self, name))}  # as in stored approvals
         return digest_of([self.model_dump(mode="json", exclude=left_out), self.code and self.code.digest])
 
     @property
@@ -135,15 +148,22 @@ class _Behaviour(Spec):
     memory: bool = True
     reflexes: Annotated[bool | float, BeforeValidator(_checked_aim)] = False
     retention_days: Annotated[float | None, Field(gt=0)] = None
+    delegates: Annotated[Sequence[str], NAMES] = ()
+    task_types: Annotated[Sequence[str], NAMES] = ()
+    reviewer: str | None = None
+    max_iterations: Annotated[int, Field(ge=1, le=20)] = 3
+    proposes: bool = False
     replicas: Annotated[int, Field(ge=0, le=100)] = 1
+    min_replicas: Annotated[int, Field(ge=0, le=100)] = 0
+    idle_timeout_s: Annotated[float, Field(gt=0)] = 600
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
 
 
 class Role(_Behaviour):
     """A definition of behaviour: `Role("clerk", purpose="...", tools=[lookup])`."""
 
-    tools: Annotated[Sequence[Any], _NAMES] = ()  # functions under @tool, "module:name", or the names of built-in tools
-    mcps: Annotated[Sequence[McpServer | str], _NAMES] = ()
+    tools: Annotated[Sequence[Any], NAMES] = ()  # functions under @tool, "module:name", or the names of built-in tools
+    mcps: Annotated[Sequence[McpServer | str], NAMES] = ()
     output: Any = None  # a pydantic model, "module:name" of one, or a JSON Schema
     model: ModelChoice = None
     agent_models: Sequence[ModelChoice] = ()  # for its first, second, ... agent; None leaves one on `model`
@@ -159,6 +179,7 @@ class PinnedRole(_Behaviour):
     fallbacks: tuple[Model, ...] = ()
     agent_models: tuple[tuple[Model, ...], ...] = ()
     mcps: tuple[McpServer, ...] = ()
+    peers: tuple[str, ...] = ()  # the roles that its proposals may name
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -179,8 +200,8 @@ class PinnedRole(_Behaviour):
     def _check_reflexes(self) -> Self:
         if self.reflexes and not (self.memory and is_closed(self.output)):
             raise ValueError("reflexes need memory, and an output of enums or truth values only.")
-        if self.reflexes and (self.require or any(tool.effect != "read" for tool in self.tools)):
-            raise ValueError("a reflex calls no tool, so the role can have no tool with an effect, and require none.")
+        if self.reflexes and (self.require or self.delegates or any(tool.effect != "read" for tool in self.tools)):
+            raise ValueError("a reflex calls no tool, so the role can have no effects or delegates, and require none.")
         return self
 
     @property
@@ -210,6 +231,14 @@ class PinnedRole(_Behaviour):
     @cached_property
     def rules_read_pii(self) -> bool:
         return any("pii" in rule.fields for rule in self.rules if rule.on != "tool")
+
+    @cached_property
+    def has_own_tools(self) -> bool:
+        return any(tool.name not in PROPOSALS or not self.proposes for tool in self.tools)
+
+    @property
+    def gives_verdicts(self) -> bool:
+        return self.output is not None and "verdict" in self.output.get("properties", ())
 
     def tools_of(self, server: McpServer) -> list[ToolSpec]:
         return [tool for tool in self.tools if tool.code and tool.code.digest == server.digest]

@@ -14,6 +14,7 @@ def _secret_name(name: str) -> str:
 
 
 LOWER = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+NAMES = BeforeValidator(lambda given: given.replace(",", " ").split() if isinstance(given, str) else given)
 Effect = Annotated[Literal["read", "edit", "write"], LOWER]
 Risk = Annotated[Literal["low", "medium", "high", "critical"], LOWER]
 SecretName = Annotated[str, AfterValidator(_secret_name)]

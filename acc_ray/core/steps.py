@@ -3,6 +3,7 @@
 from acc_ray.core import events as ev
 from acc_ray.core.events import Value
 from acc_ray.core.markup import strip_invented
+from acc_ray.core.reviews import REVIEW, iterations_of
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import as_text
@@ -24,31 +25,41 @@ class RaiseDoubt(Value, frozen=True):
     call: CallState
 
 
+class AwaitChildren(Value, frozen=True):
+    calls: tuple[CallState, ...]
+
+
+class Conduct(Value, frozen=True):
+    """Run a plan's steps, or the next run of a schedule or an objective."""
+
+
 class Deliver(Value, frozen=True):
     text: str
     warning: str = ""
 
 
-Step = CallModel | RunCalls | RaiseDoubt | Deliver | Write
+Step = CallModel | RunCalls | RaiseDoubt | AwaitChildren | Conduct | Deliver | Write
 
 
 def next_step(task: TaskState, role: PinnedRole, now: float) -> Step:
+    if task.request.plan or task.request.standing:
+        return Conduct()
     if lapsed := _lapsed(task, now):
         return lapsed
     turn = task.turns[-1] if task.turns else None
     open_calls = [state for state in turn.calls if state.open] if turn else []
     # Doubt comes before a cancel: someone has to learn whether the effect happened.
     for state in open_calls:
-        if state.status == "intended" and (step := _doubt(task, role, state)):
+        if state.status == "intended" and not state.to and (step := _doubt(task, role, state)):
             return step
     if task.cancelled_by:
-        return _wait(task) or end(task, role, "cancelled", "cancelled", f"Cancelled by {task.cancelled_by}.")
+        return _await_children(open_calls) or _wait(task) or cancelled(task, role)
     if open_calls:
         return _advance_calls(task, role, open_calls)
     if task.questions and (step := _wait(task) or _refusal(task, role)):
         return step
-    if turn and not turn.calls and not turn.rejected:
-        return _check_answer(task, role)
+    if turn and not turn.rejected and (not turn.calls or turn.is_routed):
+        return _revision(task, role) or (Deliver(turn.calls[0].text) if turn.calls else _check_answer(task, role))
     return _out_of_repairs(task, role) or CallModel()
 
 
@@ -67,6 +78,10 @@ def end(
     return (*closed, ev.TaskEnded(state, reason, detail, partial, partial is not None, ruling, task.usage))
 
 
+def cancelled(task: TaskState, role: PinnedRole) -> Write:
+    return end(task, role, "cancelled", "cancelled", f"Cancelled by {task.cancelled_by}.")
+
+
 def not_run(state: CallState, outcome: ev.Outcome, why: str, ruling: ev.Ruling | None = None) -> ev.ToolFinished:
     lead = "An interrupted attempt may have taken effect. Not run again" if state.attempts else "Not run"
     return ev.ToolFinished(state.call.id, outcome, f"{lead}: {why}", ruling=ruling)
@@ -74,15 +89,19 @@ def not_run(state: CallState, outcome: ev.Outcome, why: str, ruling: ev.Ruling |
 
 def recoveries_before_isolation(task: TaskState) -> int:
     """A task that only waited for its model is a likely bystander, and running hundreds of those alone takes hours."""
-    return 2 if any(call.status == "intended" and call.repeatable for call in task.calls()) else 4
+    return 2 if any(call.status == "intended" and call.repeatable and not call.to for call in task.calls()) else 4
 
 
 def may_show_early(role: PinnedRole) -> bool:
     return role.output is None and "output" not in role.ruled and role.pii.output == "allow"
 
 
+def may_stream(task: TaskState, role: PinnedRole) -> bool:
+    return task.accepted.stream and may_show_early(role) and not role.reviewer
+
+
 def watches_markup(role: PinnedRole) -> bool:
-    return bool(role.tools or role.invented_calls) and role.invented_calls != "allow"
+    return bool(role.has_own_tools or role.invented_calls) and role.invented_calls != "allow"
 
 
 def doubt_subject(state: CallState) -> str:
@@ -115,6 +134,11 @@ def _wait(task: TaskState) -> Write:
     return (ev.TaskParked(pending[0].type, " ".join(asked.summary for asked in pending), until),)
 
 
+def _await_children(open_calls: list[CallState]) -> AwaitChildren | None:
+    handed_on = tuple(state for state in open_calls if state.to)
+    return AwaitChildren(handed_on) if handed_on else None
+
+
 def _doubt(task: TaskState, role: PinnedRole, state: CallState) -> Step | None:
     """What an intent with no outcome calls for. None: nothing more than any other open call."""
     question = task.questions.get(doubt_subject(state))
@@ -139,7 +163,7 @@ def _advance_calls(task: TaskState, role: PinnedRole, open_calls: list[CallState
         questions = [task.questions[s] for s in (call.id, doubt_subject(state)) if s in task.questions]
         answers = [question.answered for question in questions if question.answered]
         repeats = _repeats(task, role, state)
-        if len(answers) < len(questions):
+        if len(answers) < len(questions) or state.to:
             continue
         if call.problem:
             settled.append(not_run(state, "invalid", call.problem))
@@ -156,13 +180,13 @@ def _advance_calls(task: TaskState, role: PinnedRole, open_calls: list[CallState
             runnable.append(state)
     if settled:
         return tuple(settled)
-    return RunCalls(tuple(runnable)) if runnable else _wait(task)
+    return RunCalls(tuple(runnable)) if runnable else _await_children(open_calls) or _wait(task)
 
 
 def _repeats(task: TaskState, role: PinnedRole, state: CallState) -> list[CallState]:
     """The earlier calls that make this one a repeat: same tool, same arguments, and no change in the result."""
     limit, call = role.setpoints.max_repeats, state.call
-    if task.spent.steps <= 1 or state.attempts or ((tool := role.tool_named.get(call.tool)) and tool.polling):
+    if len(task.attempt) <= 1 or state.attempts or ((tool := role.tool_named.get(call.tool)) and tool.polling):
         return []
     earlier = (other for turn in task.attempt[:-1] for other in turn.calls)
     same = [other for other in earlier if other.call.tool == call.tool and other.call.args == call.args]
@@ -186,6 +210,18 @@ def _refusal(task: TaskState, role: PinnedRole) -> Write:
     return ()
 
 
+def _revision(task: TaskState, role: PinnedRole) -> Write:
+    """What follows from a verdict short of GOOD."""
+    if (review := task.turns[-1].review) is None or review.verdict == "GOOD":
+        return ()
+    tries = sum(turn.review is not None for turn in task.attempt)
+    if tries and (review.verdict == "BAD" or tries >= iterations_of(task, role)):
+        detail = f"It did not pass review. Verdict {tries} was {review.verdict}. {review.critique}"
+        return end(task, role, "failed", REVIEW, detail.strip())
+    advice = f"A review of your answer says {review.verdict}: {review.critique}\nGive the whole answer again, revised."
+    return (ev.OutputRejected(REVIEW, advice),)
+
+
 def _check_answer(task: TaskState, role: PinnedRole) -> Step:
     turn = task.turns[-1]
     if turn.truncated:
@@ -206,10 +242,10 @@ def _check_answer(task: TaskState, role: PinnedRole) -> Step:
 
 def _out_of_repairs(task: TaskState, role: PinnedRole) -> Write:
     allowed = role.setpoints.max_repairs
-    if task.spent.steps <= allowed:
+    if len(turns := task.attempt) <= allowed:
         return ()
-    turns = task.attempt
-    if (last := turns[-1].rejected) and sum(turn.rejected is not None for turn in turns) > allowed:
+    repairs = sum(turn.rejected is not None and turn.rejected.reason != REVIEW for turn in turns)
+    if (last := turns[-1].rejected) and repairs > allowed:
         quote = "" if "output" in role.ruled else f" Last: {last.feedback}"  # it may repeat what a rule would withhold
         return end(task, role, "failed", last.reason, f"Gave up after {allowed} repairs.{quote}")
     if all(turn.calls and all(state.status == "invalid" for state in turn.calls) for turn in turns[-allowed - 1 :]):

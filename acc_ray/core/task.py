@@ -18,6 +18,7 @@ class CallState(Value, frozen=True):
     runner: str | None = None  # the incarnation that made the last attempt
     text: str = ""
     artifact: str | None = None
+    to: str = ""
 
     @property
     def open(self) -> bool:
@@ -32,6 +33,11 @@ class Turn(Value, frozen=True):
     truncated: bool = False
     rejected: ev.OutputRejected | None = None
     by_reflex: bool = False
+    review: ev.Reviewed | None = None
+
+    @property
+    def is_routed(self) -> bool:
+        return len(self.calls) == 1 and self.calls[0].call.routes and self.calls[0].status == "ok"
 
 
 class Question(Value, frozen=True):
@@ -57,6 +63,10 @@ class TaskState(Value, frozen=True):
     ended: ev.TaskEnded | None = None
     recalled: ev.Recalled | None = None
     feedback: ev.FeedbackGiven | None = None
+    share: ev.Share | None = None
+    retried_at: int = 0  # the number of its turns by then
+    reviews: tuple[ev.Reviewed, ...] = ()
+    run: ev.RunDue | None = None
 
     @property
     def request(self) -> ev.Request:
@@ -71,7 +81,23 @@ class TaskState(Value, frozen=True):
     @property
     def attempt(self) -> tuple[Turn, ...]:
         """The turns since the task was accepted or last retried."""
-        return self.turns[len(self.turns) - self.spent.steps :]
+        return self.turns[self.retried_at :]
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.accepted.lineage.path if self.accepted.lineage else ()
+
+    @property
+    def parent(self) -> str | None:
+        return self.accepted.lineage.parent if self.accepted.lineage else None
+
+    @property
+    def outcome(self) -> ev.FeedbackGiven | None:
+        """The verdict on its answer from outside: a person's, else its reviewer's."""
+        if self.feedback or not (self.ended and self.reviews and (last := self.reviews[-1]).reviewer and last.verdict):
+            return self.feedback
+        critiques = (review.critique for review in self.reviews if review.verdict not in ("GOOD", None))
+        return ev.FeedbackGiven(last.verdict == "GOOD", last.reviewer, comment=" ".join(dict.fromkeys(critiques)))
 
     @property
     def pending(self) -> list[ev.DecisionRequested]:
@@ -83,12 +109,18 @@ class TaskState(Value, frozen=True):
         request = self.request
         return not (request.session or request.images or request.require) and len(as_text(request.input)) <= 1000
 
+    def hops(self, most: int) -> int:
+        """How many more times its work may be handed on, under its own role's limit and its ancestors'."""
+        lineage = self.accepted.lineage
+        return most if lineage is None or lineage.hops is None else min(most, lineage.hops)
+
     def calls(self) -> Iterator[CallState]:
         return (call for turn in self.turns for call in turn.calls)
 
 
 def begin(task_id: str, accepted: ev.TaskAccepted) -> TaskState:
-    return TaskState(task_id, accepted, accepted.owner, taint=accepted.taint)
+    share = accepted.lineage.share if accepted.lineage else None
+    return TaskState(task_id, accepted, accepted.owner, taint=accepted.taint, share=share)
 
 
 def replay(task_id: str, events: Iterable[ev.Event]) -> TaskState:
@@ -120,7 +152,14 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.TaskEnded():
             return replace(task, ended=event, owner=None, parked=None)
         case ev.Recalled():
-            return replace(task, recalled=event, taint=(*dict.fromkeys([*task.taint, *event.taint]),))
+            return replace(task, recalled=event, taint=joined(task.taint, event.taint))
+        case ev.Gathered():
+            return replace(_spend(task, event.usage), taint=joined(task.taint, event.taint))
+        case ev.Reviewed():
+            turns = (*task.turns[:-1], replace(task.turns[-1], review=event if event.verdict else None))
+            return replace(task, turns=turns, reviews=(*task.reviews, event))
+        case ev.RunDue():
+            return replace(task, run=event, usage=event.usage, spent=event.spent)
         case ev.ReflexAnswered():
             return replace(task, turns=(*task.turns, Turn(event.text, (), by_reflex=True)))
         case ev.FeedbackGiven():
@@ -145,15 +184,18 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.CancelRequested():
             return replace(task, cancelled_by=event.by)
         case ev.TaskRetried():
-            return replace(
-                task, ended=None, spent=ev.Usage(), questions={}, just_shrunk=False, cancelled_by=None, feedback=None
-            )
+            task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
+            return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
         case ev.ModelFailedOver() | ev.CheckpointSaved():
             return task
         case ev.TaskAccepted():
             raise AssertionError("a task is accepted once")
         case _:
             assert_never(event)
+
+
+def joined(*taints: Iterable[str]) -> tuple[str, ...]:
+    return (*dict.fromkeys(source for taint in taints for source in taint),)
 
 
 def _spend(task: TaskState, usage: ev.Usage) -> TaskState:
@@ -164,7 +206,7 @@ def _intend(task: TaskState, event: ev.ToolIntended) -> TaskState:
     if event.taint and event.taint not in task.taint:
         task = replace(task, taint=(*task.taint, event.taint))
     call = _find(task, event.call)
-    return _put(task, CallState(call.call, "intended", call.attempts + 1, event.repeatable, task.owner))
+    return _put(task, CallState(call.call, "intended", call.attempts + 1, event.repeatable, task.owner, to=event.to))
 
 
 def _find(task: TaskState, call_id: str) -> CallState:

@@ -8,10 +8,15 @@ from itertools import islice
 from acc_ray.core.markup import OPENING, without_code
 from acc_ray.core.mcp import local_name
 from acc_ray.core.prompts import RawCall
+from acc_ray.core.proposals import proposal_in
+from acc_ray.core.roles import PinnedRole, ask_tool
 
 _WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|<\|python_tag\|>)*+")
 _MARKER = re.compile(r"\[(?:SKILL: *(?P<skill>[\w-]+)|MCP: *(?P<server>[\w-]+)\.(?P<tool>[\w./-]+)) *(?=[{\]])")
-_MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP):|\[[A-Z]{0,5}$|<[\w:]{0,40}$")
+_MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP|ROUTE|PROPOSE_[A-Z_]+):|\[[A-Z_]{0,19}$|<[\w:]{0,40}$")
+_TEAM_MARKER = re.compile(
+    r"\[(ROUTE|PROPOSE_ROUTE|PROPOSE_SPAWN|PROPOSE_ROLE_UPDATE): *([\w-]+) *(?::([^\]\n]{0,4000}))?\]"
+)
 MAX_CALLS_PER_REPLY = 128
 _decode = json.JSONDecoder().raw_decode
 
@@ -45,17 +50,34 @@ def take_markers(text: str, read: Sequence[str]) -> tuple[str, tuple[RawCall, ..
         if marker.start() < position:
             continue
         arguments, end = _marker_arguments(text, marker.end())
-        whole = text[marker.start() : end]
-        is_example = prose[marker.start()] == " " and not prose.isspace()
-        if is_example or any(
-            whole in source or json.dumps(whole, ensure_ascii=False)[1:-1] in source for source in read
-        ):
+        if _is_quoted(text[marker.start() : end], marker.start(), prose, read):
             kept.append(text[position:end])
         else:
             kept.append(text[position : marker.start()])
             calls.append(RawCall(marker["skill"] or local_name(marker["server"], marker["tool"]), arguments))
         position = end
     return ("".join([*kept, text[position:]]).strip() if calls else text), tuple(calls)
+
+
+def take_team_markers(text: str, read: Sequence[str], role: PinnedRole, given: str) -> tuple[str, list[RawCall]]:
+    """The same for `[ROUTE:role:why]`, of which the first counts and stands alone, and for proposals."""
+    calls, rest, prose = [], text, without_code(text)
+    for marker in islice(_TEAM_MARKER.finditer(text), MAX_CALLS_PER_REPLY + 1):
+        kind, to, words = marker.groups("")
+        if _is_quoted(marker[0], marker.start(), prose, read):
+            continue
+        if kind.endswith("ROUTE") and role.delegates:
+            return "", [RawCall(ask_tool(to), json.dumps({"task": given}), routes=True)]
+        if not kind.endswith("ROUTE") and role.proposes:
+            tool, arguments = proposal_in(kind, to, words)
+            calls.append(RawCall(tool, json.dumps(arguments)))
+            rest = rest.replace(marker[0], "", 1).strip()
+    return rest, calls
+
+
+def _is_quoted(marker: str, start: int, prose: str, read: Sequence[str]) -> bool:
+    is_example, escaped = prose[start] == " " and not prose.isspace(), json.dumps(marker, ensure_ascii=False)[1:-1]
+    return is_example or any(marker in source or escaped in source for source in read)
 
 
 def _marker_arguments(text: str, start: int) -> tuple[str, int]:

@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import astuple
 
 from acc_ray.core import events as ev
+from acc_ray.core.budgets import SPENT, cost, share_of
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action
 from acc_ray.core.errors import BadInput
 from acc_ray.core.hosts import is_listed
-from acc_ray.core.roles import READ_RESULT, PinnedRole
+from acc_ray.core.roles import READ_RESULT, RUN_PLAN, PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.wasm import Instance, Policy
@@ -28,13 +30,17 @@ _MEANINGS = {
     "A-taint": "the task has read untrusted text",
     "A-destination": "the task has read untrusted text, and the role does not list this destination",
     "A-egress": "the role's destinations do not list this one",
+    "A-cycle": "that role has already worked on this task",
+    "A-hops": "the work has been handed on as often as max_hops allows",
+    SPENT: "its share of the task tree's budget does not cover this call",
+    "B-timeout": "the step's time is up",
     "B-steps": "the budget of steps is spent",
     "B-tokens": "the budget of tokens is spent",
     "B-seconds": "the budget of time is spent",
 }
 
 
-class GateInput(msgspec.Struct, frozen=True, gc=False):
+class GateInput(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     kind: str
     tool: str
     args: JsonObject
@@ -46,6 +52,10 @@ class GateInput(msgspec.Struct, frozen=True, gc=False):
     tokens: int
     millis: int
     now: int
+    left: tuple[int, ...] = ()  # of each part of its share, once this call's prompt is paid for
+    timeout: int | None = None
+    cycle: bool | None = None  # these two for a call that hands work on
+    hops: int | None = None
 
 
 class _Decision(msgspec.Struct, gc=False):
@@ -100,9 +110,11 @@ class Gate:
                 waiting.set_result(ruling)
 
 
-def gate_input(role: PinnedRole, action: Action, task: TaskState, approved: bool, now: float) -> GateInput:
+def gate_input(
+    role: PinnedRole, action: Action, task: TaskState, approved: bool, now: float, upfront: int = 0
+) -> GateInput:
     tool = role.tool_named.get(action.tool) if action.kind == "tool" else None
-    spent = task.spent
+    spent, timeout, hands_on = task.spent, task.request.timeout, tool is not None and bool(tool.to)
     return GateInput(
         action.kind,
         action.tool,
@@ -115,7 +127,17 @@ def gate_input(role: PinnedRole, action: Action, task: TaskState, approved: bool
         spent.input_tokens + spent.output_tokens,
         int(spent.seconds * 1000),
         int(now * 1000),
+        astuple(share - cost(spent) - ev.Share(tokens=upfront)) if (share := share_of(task, role)) else (),
+        int(timeout * 1000) if timeout else None,
+        not {*task.path}.isdisjoint(_roles_in(role, action)) if hands_on else None,
+        task.hops(role.setpoints.max_hops) if hands_on else None,
     )
+
+
+def _roles_in(role: PinnedRole, action: Action) -> Sequence[str]:
+    if action.tool == RUN_PLAN:
+        return [step["role"] for step in action.args["steps"]]
+    return role.tool_named[action.tool].to or ()
 
 
 def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
@@ -133,6 +155,7 @@ def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
             "effect": tool.effect,
             "risk": tool.risk,
             "network": tool.destination is not None,
+            "hands_on": bool(tool.to),
             "fenced": tool.is_builtin and bool(tool.destination and role.destinations),
         }
         for tool in role.tools

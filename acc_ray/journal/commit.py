@@ -11,7 +11,7 @@ from acc_ray.core.errors import Fenced, Refused
 from acc_ray.core.keys import Key
 from acc_ray.journal import chain
 from acc_ray.journal.erasure import erase
-from acc_ray.journal.schema import FORMAT, ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
+from acc_ray.journal.schema import FORMAT, FROM_FORMAT_1, ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
 from acc_ray.journal.sqlite import Connection
 from acc_ray.journal.tables import Tables
 
@@ -69,6 +69,8 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
         for digest_of_erased in write.erased:
             db.query("DELETE FROM artifacts WHERE digest = ?", [digest_of_erased])
     if rows:
+        if tables.head.format == 1:
+            db.query(FROM_FORMAT_1)
         rows[-1][7] = key.sign(chain.commit_message(link))
         tables.head.format, tables.head.seq, tables.head.hash = FORMAT, seq, link
         db.insert("INSERT INTO events VALUES {rows}", rows)
@@ -85,13 +87,24 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
 def _load(db: Connection, writes: Sequence[Write]) -> Tables:
     tables = Tables(Head(*db.query("SELECT * FROM head")[0]))
     named = [task_id for write in writes for task_id in ([write.task_id] if write.task_id else _forgotten_by(write))]
-    for ids in chunks(named):
-        for row in db.query(f"SELECT * FROM tasks WHERE id IN ({marks(len(ids))})", ids):
-            tables.tasks[row[0]] = TaskRow(*row)
+    _load_tasks(db, tables, named)
+    parents = {row.parent for row in tables.tasks.values()} | {_parent_named_in(write) for write in writes}
+    _load_tasks(db, tables, [task_id for task_id in parents if task_id])
     for ids in chunks([event.id for write in writes for event in write.events if type(event) is ev.DecisionAnswered]):
         for row in db.query(f"SELECT * FROM decisions WHERE id IN ({marks(len(ids))})", ids):
             tables.decisions[row[0]] = DecisionRow(*row)
     return tables
+
+
+def _load_tasks(db: Connection, tables: Tables, named: Sequence[str]) -> None:
+    for ids in chunks(named):
+        for row in db.query(f"SELECT * FROM tasks WHERE id IN ({marks(len(ids))})", ids):
+            tables.tasks[row[0]] = TaskRow(*row)
+
+
+def _parent_named_in(write: Write) -> str | None:
+    first = write.events[0] if write.events else None
+    return first.lineage.parent if type(first) is ev.TaskAccepted and first.lineage else None
 
 
 def _admit(tables: Tables, write: Write, seq: int, now: float) -> Refused | None:
@@ -104,6 +117,10 @@ def _admit(tables: Tables, write: Write, seq: int, now: float) -> Refused | None
     trial = Tables(
         tables.head, {task.id: task} if task else {} if write.task_id else dict(tables.tasks), dict(tables.decisions)
     )
+    if parent := tables.tasks.get((task.parent if task else _parent_named_in(write)) or ""):
+        trial.tasks[parent.id] = parent
+        if task is None and (parent.cancel or parent.ended_at):
+            return Refused(f"Task {parent.id!r} is cancelled or has ended, and can have no more children.")
     try:
         for number, event in enumerate(write.events, seq + 1):
             trial.apply(number, now, write.task_id, event)

@@ -5,12 +5,13 @@ import uuid
 from collections.abc import Iterator, Sequence
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, JournalDamaged, JournalError, NotFound
 from acc_ray.core.keys import ARBITER, OPERATOR, Key
+from acc_ray.core.standing import SCHEDULED, is_standing
 from acc_ray.core.task import TaskState, replay
 from acc_ray.journal import chain
 from acc_ray.journal.commit import Receipt, Write, commit
@@ -21,7 +22,7 @@ from acc_ray.journal.tables import FORGOTTEN
 
 END = 2**62
 PAGE = 2000
-SESSION_TURNS = 100  # how far back a session's prompt looks
+SESSION_TURNS = 1000  # how far back a session's prompt looks
 _RECORDS = "SELECT seq, at, task, writer, digest, salt, body FROM (SELECT * FROM events WHERE body IS NOT NULL) AS kept"
 
 
@@ -132,23 +133,63 @@ class Journal:
     def tasks(self, ids: Sequence[str], until: int = END) -> list[TaskState]:
         """The state of those that exist, as it was at the given event."""
         events: dict[str | None, list[ev.Event]] = {}
-        for some in chunks(ids):
+        for task_id in filter(is_standing, ids):
+            events[task_id] = [record.body for record in self._since_last_run(task_id, until)]
+        for some in chunks([task_id for task_id in ids if task_id not in events] if events else ids):
             where = f"WHERE task IN ({marks(len(some))}) AND seq <= ? ORDER BY task, seq"
             for record in self._records(where, [*some, until]):
                 events.setdefault(record.task_id, []).append(record.body)
-        return [replay(task_id, events[task_id]) for task_id in ids if task_id in events]
+        return [replay(task_id, events[task_id]) for task_id in ids if events.get(task_id)]
 
     def task_rows(self, ids: Sequence[str]) -> list[TaskRow]:
         return [row for some in chunks(ids) for row in self._task_rows(f"id IN ({marks(len(some))})", some)]
 
-    def earlier_turns(self, request: ev.Request, until: int) -> list[TaskState]:
-        """A session belongs to one role and one principal, so another's use of its id reads nothing of it."""
-        return self.tasks(self.session_ids(request, until, SESSION_TURNS), until)
+    def below(self, task_id: str, only_open: bool = False) -> list[TaskRow]:
+        """Its descendants, each after its parent."""
+        where = f"id > ? AND id < ? {'AND ended_at IS NULL' * only_open} ORDER BY seq"
+        return [row for row in self._task_rows(where, [f"{task_id}/", f"{task_id}0"]) if row.parent]
+
+    def parents(self) -> dict[str, str]:
+        """Of every task that has one."""
+        has_column = self.head().format > 1
+        return dict(self.db.query("SELECT id, parent FROM tasks WHERE parent IS NOT NULL")) if has_column else {}
+
+    def above(self, row: TaskRow) -> list[TaskRow]:
+        """Its ancestors, from the first."""
+        return [*self.above(parent := self.task_rows([row.parent])[0]), parent] if row.parent else []
+
+    def earlier_turns(self, accepted: ev.TaskAccepted, limit: int = SESSION_TURNS) -> list[TaskState]:
+        """The session as it stood when the task's taint was taken from it."""
+        request, until = accepted.request, accepted.sees_until
+        ids = self.session_ids(request, until, limit) if until else []
+        if accepted.continues and not ids:
+            ids = self.session_ids(replace(request, session=accepted.continues), until, limit)
+        return self.tasks(ids, until)
 
     def session_ids(self, request: ev.Request, until: int = END, limit: int = END) -> list[str]:
-        sql = "SELECT id FROM tasks WHERE session = ? AND seq <= ? AND role = ? AND principal = ? ORDER BY seq DESC"
-        rows = self.db.query(f"{sql} LIMIT ?", [request.session, until, request.role, request.principal, limit])
-        return [row[0] for row in reversed(rows)]
+        """With those of the sessions that it resumes, as they stood then.
+
+        A session belongs to one role and one principal, so another's use of its id reads nothing of it.
+        """
+        sql = "SELECT id, seq FROM tasks WHERE session = ? AND seq <= ? AND role = ? AND principal = ?"
+        ids, session = list[str](), request.session
+        while session and len(ids) < limit:
+            scope = [session, until, request.role, request.principal, limit - len(ids)]
+            rows = self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", scope)
+            ids += [row[0] for row in rows]
+            first = self.record(rows[-1][1]).body if rows else None
+            session, until = (first.continues, first.sees_until) if isinstance(first, ev.TaskAccepted) else (None, 0)
+        return ids[::-1]
+
+    def first_turn(self, request: ev.Request) -> ev.TaskAccepted | None:
+        first = "SELECT min(seq) FROM tasks WHERE session = ? AND role = ? AND principal = ?"
+        records = self._records(f"WHERE seq = ({first})", [request.session, request.role, request.principal])
+        return next((record.body for record in records if isinstance(record.body, ev.TaskAccepted)), None)
+
+    def sessions(self) -> list[Row]:
+        """Id, role, principal, number of turns, first event and last time of each, the newest first."""
+        sql = "SELECT session, role, principal, count(*), min(seq), max(created_at) FROM tasks"
+        return self.db.query(f"{sql} WHERE session IS NOT NULL GROUP BY 1, 2, 3 ORDER BY max(seq) DESC")
 
     def batch_ids(self, name: str) -> list[str]:
         return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE batch = ?", [name])]
@@ -165,10 +206,12 @@ class Journal:
         return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE ended_at IS NULL")]
 
     def ended_before(self, role: str, time: float, limit: int) -> list[str]:
-        """But for those that were ever blocked."""
+        """But for those that were ever blocked, or that an open parent has yet to use."""
         blocked = """SELECT 1 FROM events WHERE task = id AND kind = 'task.ended' AND CAST(body AS TEXT) LIKE ?"""
-        sql = f"SELECT id FROM tasks WHERE role = ? AND ended_at < ? AND NOT EXISTS ({blocked}) LIMIT ?"
-        return [row[0] for row in self.db.query(sql, [role, time, '{"kind":"task.ended","state":"blocked"%', limit])]
+        busy = "SELECT id FROM tasks WHERE ended_at IS NULL AND NOT (reason = ? AND due > 0)"
+        where = f"role = ? AND ended_at < ? AND NOT EXISTS ({blocked}) AND coalesce(parent, '') NOT IN ({busy})"
+        values = [role, time, '{"kind":"task.ended","state":"blocked"%', SCHEDULED, limit]
+        return [row[0] for row in self.db.query(f"SELECT id FROM tasks WHERE {where} LIMIT ?", values)]
 
     def due(self, role: str, now: float, limit: int) -> list[TaskRow]:
         """Tasks that nobody owns and whose time has come, oldest first."""
@@ -190,12 +233,37 @@ class Journal:
         columns = "role, state, reason, owner"
         return self.db.query(f"SELECT {columns}, count(*) FROM tasks WHERE ended_at IS NULL GROUP BY {columns}")
 
+    def queued(self, role: str) -> int:
+        sql = "SELECT count(*) FROM tasks WHERE role = ? AND ended_at IS NULL AND due = 0 AND owner IS NULL"
+        return int(self.db.query(sql, [role])[0][0])
+
+    def owned_counts(self, role: str) -> dict[str, int]:
+        sql = "SELECT owner, count(*) FROM tasks WHERE role = ? AND ended_at IS NULL AND due IS NULL GROUP BY owner"
+        return dict(self.db.query(sql, [role]))
+
+    def load(self, now: float, control: int) -> dict[str, int]:
+        """For each role, the tasks that run or are ready to."""
+        where = "ended_at IS NULL AND (owner IS NOT NULL OR due <= ? OR held < ?)"
+        return dict(self.db.query(f"SELECT role, count(*) FROM tasks WHERE {where} GROUP BY role", [now, control]))
+
+    def halted_between(self, after: int, until: int) -> list[str]:
+        """The tasks that ended or began to wait."""
+        sql = "SELECT task FROM events WHERE seq > ? AND seq <= ? AND kind IN ('task.ended', 'task.parked')"
+        return [row[0] for row in self.db.query(sql, [after, until])]
+
     def endings(self, after: int, until: int) -> list[Row]:
         """Role, time, duration and state of the tasks that ended between two cursors."""
         sql = "SELECT role, at, at - created_at, state FROM events JOIN tasks ON tasks.id = events.task"
         return self.db.query(
             f"{sql} WHERE events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != ''", [after, until]
         )
+
+    def _since_last_run(self, task_id: str, until: int) -> list[ev.Record]:
+        """So that a schedule loads as quickly after years."""
+        sql = "SELECT seq FROM events WHERE task = ? AND kind = 'run.due' AND seq <= ? ORDER BY seq DESC LIMIT 1"
+        since = next((row[0] for row in self.db.query(sql, [task_id, until])), 0)
+        first = self._records("WHERE task = ? ORDER BY seq LIMIT 1", [task_id]) if since else []
+        return first + self._records("WHERE task = ? AND seq >= ? AND seq <= ? ORDER BY seq", [task_id, since, until])
 
     def _task_rows(self, where: str, parameters: Sequence[object]) -> list[TaskRow]:
         return [TaskRow(*row) for row in self.db.query(f"SELECT * FROM tasks WHERE {where}", parameters)]

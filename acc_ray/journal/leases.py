@@ -36,6 +36,10 @@ class Leases:
             row[0]: Lease(*row) for row in self._db.query("SELECT * FROM leases WHERE expires_at > ?", [time.time()])
         }
 
+    def taken(self) -> set[str]:
+        """Also those that have run out. Only an actor that stopped in good order has none."""
+        return {row[0] for row in self._db.query("SELECT id FROM leases")}
+
     def left_behind(self) -> bool:
         """A stop releases the cluster's lease, and a crash does not."""
         return bool(self._db.query("SELECT 1 FROM leases WHERE id = ?", [CLUSTER]))

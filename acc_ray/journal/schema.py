@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from acc_ray.core import events as ev
 
-FORMAT = 2  # it only adds kinds of event and fields to format 1, which is read as it is
+FORMAT = 2
+FROM_FORMAT_1 = "ALTER TABLE tasks ADD COLUMN parent TEXT"  # at the first write. Until then it is read as it is.
 NEVER = 1e18  # a timer that does not fire
 
 # `events` and `artifacts` are the truth. `head`, `tasks`, `decisions` and `control` follow from them.
@@ -24,7 +25,7 @@ CREATE TABLE artifacts (digest TEXT PRIMARY KEY, content {bytes} NOT NULL);
 CREATE TABLE tasks (id TEXT PRIMARY KEY, seq BIGINT NOT NULL, role TEXT NOT NULL, principal TEXT NOT NULL,
     session TEXT, batch TEXT, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL,
     owner TEXT, due DOUBLE PRECISION, held BIGINT, recoveries INTEGER NOT NULL, cancel INTEGER NOT NULL,
-    ended_at DOUBLE PRECISION);
+    ended_at DOUBLE PRECISION, parent TEXT);
 CREATE INDEX open_tasks ON tasks (role, due, seq) WHERE ended_at IS NULL;
 CREATE INDEX tasks_of_session ON tasks (session, seq) WHERE session IS NOT NULL;
 CREATE INDEX tasks_of_batch ON tasks (batch) WHERE batch IS NOT NULL;
@@ -64,6 +65,7 @@ class TaskRow(Struct, gc=False):
     recoveries: int = 0  # since it last made progress
     cancel: int = 0
     ended_at: float | None = None
+    parent: str | None = None  # a child's id is its parent's, a slash, and more
 
 
 class DecisionRow(Struct, gc=False):

@@ -44,6 +44,7 @@ class Tables:
             raise Duplicate(f"Task {task_id!r} exists.")
         request = event.request
         row = TaskRow(task_id, seq, request.role, request.principal, request.session, request.batch, at)
+        row.parent = event.lineage.parent if event.lineage else None
         # Ready work is due at time zero, so that no change of the clock can hide it.
         self.tasks[task_id] = replace(row, state="running", owner=event.owner) if event.owner else replace(row, due=0)
 
@@ -58,12 +59,13 @@ class Tables:
 
     def _advance(self, seq: int, at: float, row: TaskRow, event: ev.Event) -> TaskRow:
         match event:
-            case ev.ModelReplied() | ev.ToolFinished():
+            case ev.ModelReplied() | ev.ToolFinished() | ev.RunDue():
                 return replace(row, recoveries=0) if row.recoveries else row
             case ev.ToolIntended():
                 return row
             case ev.TaskEnded():
                 self._count(event.state, +1)
+                self._wake(row.parent)
                 return replace(row, state=event.state, reason=event.reason, owner=None, due=None, ended_at=at)
             case ev.TaskClaimed():
                 if row.owner != event.previous:
@@ -92,6 +94,10 @@ class Tables:
                 return replace(row, state="accepted", reason="", due=0, recoveries=0, cancel=0, ended_at=None)
             case _:
                 return row
+
+    def _wake(self, task_id: str | None) -> None:
+        if task_id and (row := self.tasks.get(task_id)) and row.ended_at is None and row.due != 0:
+            self.tasks[task_id] = replace(row, due=0)
 
     def _answer(self, at: float, event: ev.DecisionAnswered) -> None:
         decision = self.decisions.get(event.id)

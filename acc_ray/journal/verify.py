@@ -23,7 +23,7 @@ from acc_ray.journal.tables import Tables
 
 _ONLY_WRITER: dict[type, str] = {
     **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured, ev.NoteSigned, ev.ReflexSigned], ARBITER),
-    **dict.fromkeys([ev.StopChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
+    **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
 }
 
 

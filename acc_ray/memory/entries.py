@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.memories import Memory, Query, about
+from acc_ray.core.reviews import REVIEW
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import Json, as_text
 from acc_ray.journal.journal import Journal
@@ -33,22 +34,24 @@ def hydrate(journal: Journal, control: Control, query: Query, hits: Sequence[tup
 
 
 def of_task(seq: int, task: TaskState) -> Memory | None:
-    """A task is an episode if it used the memory, and has an answer or a person's verdict."""
-    request, feedback, ended = task.request, task.feedback, task.ended
+    """A task is an episode if it used the memory, and has an answer or a verdict."""
+    request, feedback, ended = task.request, task.outcome, task.ended
     if not (task.recalled and ended) or ended.state == "blocked":
         return None
-    lines = [f"Input: {clipped(request.input)}"]
+    lines, judge = [f"Input: {clipped(request.input)}"], "a person" if task.feedback else "its reviewer"
     if feedback and feedback.corrected:
         lines.append(f"Right answer, by a person: {clipped(feedback.output)}")
+    elif feedback and ended.reason == REVIEW:
+        lines.append("No answer passed review.")
     elif ended.state != "completed" or (ended.source == "reflex" and not feedback):
         return None
     else:
         verdict = (
-            "" if not feedback else ", confirmed by a person" if feedback.good else ", which a person called wrong"
+            "" if not feedback else f", confirmed by {judge}" if feedback.good else ", which a person called wrong"
         )
         lines.append(f"Answer{verdict}: {clipped(ended.output)}")
     if feedback and feedback.comment:
-        lines.append(f"Comment: {clipped(feedback.comment)}")
+        lines.append(f"{'Comment' if task.feedback else 'Sent back for'}: {clipped(feedback.comment)}")
     return Memory(
         seq,
         "episode",
@@ -59,7 +62,7 @@ def of_task(seq: int, task: TaskState) -> Memory | None:
         about(request.input),
         thread=f"session {request.session}" if request.session else "",
         taint=task.taint,
-        reviewed=feedback is not None,
+        reviewed=task.feedback is not None,
     )
 
 

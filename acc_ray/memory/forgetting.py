@@ -13,13 +13,15 @@ from acc_ray.core.answers import is_closed
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.keys import Key
 from acc_ray.core.memories import VIA_MEMORY
+from acc_ray.core.standing import is_standing
 from acc_ray.core.task import TaskState
-from acc_ray.core.values import words_of
+from acc_ray.core.values import as_text, words_of
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.memory.terms import STOP_WORDS
 
 SHORT_TEXT = 12  # words. Two in a row give such a text away, and three a longer one.
+SHORT_ANSWER = 12  # characters. A shorter one may stand in any text by chance.
 RETIRED_AT_ONCE = 5000
 
 
@@ -101,12 +103,25 @@ class Search:
         self._libraries: set[tuple[str, str | None]] = set()  # the scopes of the documents that were found
         self._ingested: dict[str, list[ev.Record]] = defaultdict(list)
         control = journal.control()
+        self._trees: set[str] = set()  # the first tasks of those in which something was found
+        self._parent_of = journal.parents()
+        self._parents, self._named, self._answers = {*self._parent_of.values()}, set[str](), list[str]()
         self._label_only = {name for name in control.roles if is_closed(control.role(name).output)}
         for record in self._in_order():
             if isinstance(record, tuple):
                 self._judge_task(*record)
             else:
                 self._judge_memory(record)
+        if self._trees:  # children end before their parents, and so were judged too early
+            related = [task_id for task_id in self._parent_of if self._line_of(task_id)[-1] in self._trees]
+            self.found.only_saw = [task_id for task_id in self.found.only_saw if task_id not in self._parent_of]
+            for seq, task in sorted(self._tasks(related).values(), key=lambda each: each[0]):
+                self._judge_task(seq, task)
+
+    def _line_of(self, task_id: str) -> list[str]:
+        """The task and its ancestors. A schedule or an objective is none, since it holds nothing of its runs."""
+        parent = self._parent_of.get(task_id)
+        return [task_id, *(self._line_of(parent) if parent and not is_standing(parent) else ())]
 
     def _in_order(self) -> Iterator[ev.Record | tuple[int, TaskState]]:
         """Tasks as they end, so that each comes after whatever it may have recalled. Then those that have not ended."""
@@ -127,13 +142,19 @@ class Search:
         has_recalled = bool(task.recalled and self._ids.intersection(hit.id for hit in task.recalled.hits))
         is_tainted = wanted.taints(task.taint) or bool(has_recalled and task.recalled and task.recalled.taint)
         is_named = task.id in wanted.tasks or seq in wanted.ids or wanted.covers(request.principal, is_tainted)
-        if not (is_named or has_recalled or self._could_see(task)):
+        is_named, line = is_named or task.parent in self._named, self._line_of(task.id)
+        is_related = line[-1] in self._trees
+        if not (is_named or has_recalled or is_related or self._could_see(task)):
             return
-        if not (is_named or self.quotes.stand_in(self._produced(task), but_for=words_of(request.input))):
+        repeats = self.quotes.stand_in(self._produced(task), but_for=words_of(request.input))
+        if not (is_named or repeats or (is_related and self._was_handed(task))):
             found.only_saw.append(task.id)
-        elif task.ended is None:
+        elif task.ended is None or any(row.ended_at is None for row in self._journal.task_rows(line[1:])):
             found.still_open.append(task.id)
         else:
+            self._named.update([task.id] if is_named else [])
+            self._trees.update(line[-1:] if task.parent or task.id in self._parents else ())
+            self._answers += [as_text(task.ended.output)] if task.parent and task.ended.output is not None else []
             (found.tasks if is_named else found.derived).append(task.id)
             self._ids.add(seq)
             self._sessions.update([(request.role, request.principal, request.session)] if request.session else [])
@@ -147,6 +168,14 @@ class Search:
                     re.findall(r"(?<![\w@.-])(?=[\w@.-]*[\d@])[\w@.-]{4,}", " ".join(turn.text for turn in task.turns))
                 )
 
+    def _was_handed(self, task: TaskState) -> bool:
+        """Within a tree, text also travels in inputs and in a plan's output."""
+        given = [task.request.input, task.request.plan, task.ended and task.ended.output]
+        texts = [as_text(value) for value in given if value is not None] + [state.text for state in task.calls()]
+        passed_on = (answer for answer in self._answers if len(answer) >= SHORT_ANSWER)
+        is_copied = any(answer in text or as_text([answer])[2:-2] in text for answer in passed_on for text in texts)
+        return is_copied or (task.parent is None and self.quotes.stand_in(texts))
+
     def _could_see(self, task: TaskState) -> bool:
         role, principal, session = task.request.role, task.request.principal, task.request.session
         in_reach = not self._libraries.isdisjoint([(role, principal), (role, None)])
@@ -156,7 +185,7 @@ class Search:
     def _produced(self, task: TaskState) -> list[str]:
         """An answer from a closed set is the role's own word, and repeats nobody."""
         said = [] if task.request.role in self._label_only else [task.streamed, *(turn.text for turn in task.turns)]
-        return said + _of_calls(task)
+        return said + _of_calls(task) + [review.critique for review in task.reviews]
 
     def _judge_memory(self, record: ev.Record) -> None:
         event = record.body

@@ -134,7 +134,7 @@ class Library:
         if (memory := entries.of_task(seq, task)) is None:
             return
         key, scope = self._put(memory), Scope(memory.role, memory.principal)
-        if isinstance(event, ev.FeedbackGiven):
+        if isinstance(event, ev.FeedbackGiven) or (task.outcome and not task.feedback):
             self._drop_notes({task.id})
             self._reviewed[scope].pop(task.id, None)
             self._reviewed[scope][task.id] = seq, key

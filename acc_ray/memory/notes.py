@@ -28,7 +28,7 @@ def notes_from(episodes: Sequence[Reviewed]) -> Iterator[ev.NoteSigned]:
             if answer and len(group) > 1:
                 yield _note([task for task, _ in group], answer)
             else:
-                commented[is_tainted] += [each for each in group if each[0].feedback and each[0].feedback.comment]
+                commented[is_tainted] += [each for each in group if each[0].outcome and each[0].outcome.comment]
     for rest in commented.values():
         yield from (_note([task for task, _ in group], "") for group in _groups(rest) if len(group) > 1)
 
@@ -44,10 +44,11 @@ def _groups(episodes: list[Reviewed]) -> Iterator[list[Reviewed]]:
 
 def _note(tasks: list[TaskState], answer: str) -> ev.NoteSigned:
     inputs = [clipped(task.request.input, 160) for task in tasks[:QUOTED]]
-    comments = [*dict.fromkeys(clipped(t.feedback.comment, 200) for t in tasks if t.feedback and t.feedback.comment)]
+    comments = [*dict.fromkeys(clipped(t.outcome.comment, 200) for t in tasks if t.outcome and t.outcome.comment)]
+    judges = "People" if all(task.feedback for task in tasks) else "Reviewers"
     lines = [f"For inputs like: {' | '.join(inputs)}"]
-    lines += [f"People gave or confirmed the answer: {clipped(answer)}"] if answer else []
-    lines += [f"People said: {' | '.join(comments[-QUOTED:])}"] if comments else []
+    lines += [f"{judges} gave or confirmed the answer: {clipped(answer)}"] if answer else []
+    lines += [f"{judges} said: {' | '.join(comments[-QUOTED:])}"] if comments else []
     taint = tuple(dict.fromkeys(source for task in tasks for source in task.taint))
     request = tasks[0].request
     cites = tuple(task.id for task in tasks)

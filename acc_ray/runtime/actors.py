@@ -19,6 +19,7 @@ from acc_ray.core.errors import AccError, ModelUnavailable
 from acc_ray.core.memories import Findings, Query
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply
+from acc_ray.core.values import JsonObject
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.arbiter import Arbiter, Deployment
 from acc_ray.runtime.logs import log_to_home
@@ -57,6 +58,12 @@ class ArbiterActor(_Shell):
 
     async def adopt(self, patterns: list[Pattern]) -> None:
         self._inner.adopt(patterns)
+
+    async def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
+        return str(self._inner.amend(task_id, tool, args))
+
+    async def rest(self, agent_id: str) -> None:
+        self._inner.rest(agent_id)
 
 
 class ObserverActor(_Shell):

@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import AccError, JournalDamaged, JournalError, Refused
+from acc_ray.core.keys import ARBITER
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.steps import end, recoveries_before_isolation
 from acc_ray.core.task import TaskState
@@ -26,6 +28,7 @@ from acc_ray.runtime.run import run
 
 POLL = 0.05
 SWEEP = 0.5  # for timers and for the tasks of dead owners, neither of which moves the journal's head
+LEFT_LYING = 0.4
 log = logging.getLogger(__name__)
 
 
@@ -39,7 +42,9 @@ class Agent:
         self._me = self._presence.incarnation
         journal.write(key, Write(None, [ev.AgentStarted(agent_id, self._me)]))
         writer = Writer(journal, key, alone=lambda: len(self._jobs) == 1)
-        self._desk = Desk(journal, writer, agent_id, self._me, outfit)
+        self._desk = Desk(journal, writer, agent_id, self._me, outfit, self)
+        self._id, self._call, self._busy_at = agent_id, outfit.call, time.monotonic()
+        self._lingering: set[str] = set()  # parents, which hold no slot
         self._mailboxes: dict[str, Mailbox] = {}
         self._jobs: set[asyncio.Task[None]] = set()
         self._held: dict[str, Owned | None] = {}  # None while the claim commits
@@ -51,7 +56,7 @@ class Agent:
     async def exchange(self, client: str, submissions: bytes) -> bytes:
         new = intake.decode_submissions(submissions)
         if not new and client not in self._mailboxes:  # it stayed away too long, and must read the journal
-            return intake.encode(("", []))
+            return intake.encode(("", 0, []))
         mailbox = self._mailboxes.setdefault(client, Mailbox())
         for ticket, submission in new.items():
             mailbox.owed += 1
@@ -59,16 +64,34 @@ class Agent:
         notices = await mailbox.collect()
         if mailbox.idle and self._mailboxes.get(client) is mailbox:
             del self._mailboxes[client]
-        return intake.encode((self._me, notices))
+        return intake.encode((self._me, len(self._held) - len(self._lingering), notices))
+
+    async def call(self, name: str, method: str, *arguments: Any) -> Any:
+        """A child for this very agent needs no Ray."""
+        return await (self.exchange(*arguments) if name == self._id else self._call(name, method, *arguments))
+
+    def may_linger(self) -> bool:
+        """Not while it starts no more work, for which a parent might wait."""
+        return not (self._draining or self._suspect)
+
+    @contextmanager
+    def lingering(self, task_id: str) -> Iterator[None]:
+        self._lingering.add(task_id)
+        if self._backlog:
+            self._wake.set()
+        try:
+            yield
+        finally:
+            self._lingering.discard(task_id)
 
     async def stop(self, drain: float) -> None:
         """Let running tasks go on for `drain` seconds, then hand the rest back to the journal."""
         self._draining = True
+        self._interrupt(self._lingering)
         if self._jobs:
             await asyncio.wait(self._jobs, timeout=drain)
         self._leaving = True
-        for owned in filter(None, self._held.values()):
-            owned.interrupt()
+        self._interrupt(self._held)
         if self._jobs:
             await asyncio.wait(self._jobs, timeout=EFFECT_GRACE + 2)
         await self.halt()
@@ -91,9 +114,7 @@ class Agent:
             self._backlog = True
         notice: Notice | None = Notice(ticket, refused=True)  # the client then tries by itself, and meets the cause
         try:
-            task, control = await intake.accept(
-                self._journal, self._desk.writer, submission, self._me if mine else None
-            )
+            task, control = await self._desk.intake.accept(submission, self._desk.kit.role, self._me if mine else None)
             notice = Notice(ticket)
             if not submission.wait:
                 mailbox.post(notice)
@@ -141,11 +162,17 @@ class Agent:
 
     def _release(self, task_id: str) -> None:
         del self._held[task_id]
+        self._busy_at = time.monotonic()
         if self._backlog or self._suspect:
             self._wake.set()
 
     def _room(self) -> int:
-        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - len(self._held)
+        taken = len(self._held) - len(self._lingering)
+        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - taken
+
+    def _interrupt(self, task_ids: Iterable[str]) -> None:
+        for owned in filter(None, [*map(self._held.get, task_ids)]):
+            owned.interrupt()
 
     async def _schedule(self) -> None:
         seen, swept, swept_control = 0, 0.0, 0
@@ -162,6 +189,9 @@ class Agent:
                 if head.seq != seen or self._wake.is_set():
                     seen = head.seq
                     self._look()
+                if not self._held and now - self._busy_at > self._desk.kit.role.idle_timeout_s:
+                    self._busy_at = now
+                    self._spawn(self._offer_to_sleep())
             except Exception:
                 log.exception("The agent could not look for work")
                 await asyncio.sleep(1)
@@ -170,17 +200,27 @@ class Agent:
                 async with asyncio.timeout(POLL):
                     await self._wake.wait()
 
+    async def _offer_to_sleep(self) -> None:
+        with suppress(ConnectionError):
+            await self._call(ARBITER, "rest", self._id)
+
     def _look(self) -> None:
-        for task_id in self._journal.cancelling(self._role, self._me):
-            if owned := self._held.get(task_id):
-                owned.interrupt()
+        self._interrupt(self._journal.cancelling(self._role, self._me))
         room = max(self._room(), 0)
         claiming = sum(owned is None for owned in self._held.values())
         due = [
             row for row in self._journal.due(self._role, time.time(), room + claiming + 1) if row.id not in self._held
         ]
         self._backlog = len(due) > room
-        self._claim(due)
+        self._claim(self._fair_part(due) if due and self._desk.kit.role.replicas > 1 else due)
+
+    def _fair_part(self, due: list[TaskRow]) -> list[TaskRow]:
+        """Enough to be as busy as its siblings, and whatever they have left lying."""
+        live, counts = Leases(self._journal).live(), self._journal.owned_counts(self._role)
+        siblings = [live[id].holder for id in self._desk.kit.role.agent_ids if id in live and id != self._id]
+        everything = len(due) + len(self._held) + sum(counts.get(sibling, 0) for sibling in siblings)
+        fair, patience = math.ceil(everything / (len(siblings) + 1)) - len(self._held), time.time() - LEFT_LYING
+        return [row for number, row in enumerate(due) if number < fair or row.created_at < patience]
 
     def _sweep(self, control: int) -> None:
         """Take over from dead owners, and wake what a control event has freed."""
@@ -201,6 +241,7 @@ class Agent:
         if not self._held:
             self._claim(suspects[:1])
         self._suspect = suspects[0].id
+        self._interrupt(self._lingering)
 
     def _must_run_alone(self, row: TaskRow) -> bool:
         try:

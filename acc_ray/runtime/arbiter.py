@@ -6,24 +6,25 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Protocol
+
+from msgspec.structs import replace
 
 from acc_ray.core import events as ev
-from acc_ray.core.control import Control, Pattern
-from acc_ray.core.errors import AccError, BadInput, Refused
+from acc_ray.core.control import Control, Pattern, declared_digest
+from acc_ray.core.decisions import is_approved
+from acc_ray.core.errors import AccError, BadInput, Refused, ToolError
 from acc_ray.core.keys import ARBITER
-from acc_ray.core.roles import PinnedRole
+from acc_ray.core.proposals import amended
+from acc_ray.core.roles import SPAWN, PinnedRole
 from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.journal.commit import Write
-from acc_ray.journal.leases import CLUSTER, Leases
 from acc_ray.journal.seals import Seal
 from acc_ray.memory.forgetting import retire
 from acc_ray.runtime.presence import Presence, Site
-from acc_ray.runtime.roster import Member, members_of
+from acc_ray.runtime.staff import Host, Staff
 
-RECONCILE_EVERY = 5.0
-PATIENCE = 30.0  # with an actor that has no lease: Ray may be restarting it
-DRAIN = 30.0
+POLL = 0.05
+SEAL_EVERY = 5.0
 RETENTION_EVERY = 600.0
 log = logging.getLogger(__name__)
 
@@ -36,20 +37,12 @@ class Deployment:
     settings: ev.Configured
 
 
-class Host(Protocol):
-    """Whatever runs the actors."""
-
-    async def ensure(self, member: Member, wait: bool = True) -> None: ...
-
-    async def dismiss(self, name: str, drain: float) -> None: ...
-
-
 class Arbiter:
     def __init__(self, site: Site, host: Host, on_fenced: Callable[[], None]) -> None:
         self._presence = Presence(site, ARBITER, on_fenced)
         self._journal, self._key, self._host = self._presence.journal, site.home.key(ARBITER), host
         self._turn = asyncio.Lock()
-        self._missing_since: dict[str, float] = {}
+        self._staff = Staff(self._journal, host)
         self._must_purge = False
         self._retention_due = time.monotonic() + RETENTION_EVERY
         self._loop = asyncio.create_task(self._reconcile())
@@ -61,28 +54,43 @@ class Arbiter:
             roles = [PinnedRole(**definition) for definition in deployment.roles]
             if writes := self._changes(before, deployment, roles):
                 self._journal.commit(self._key, writes)
-            stale = [id for role in roles if self._needs_new_process(before, role) for id in role.agent_ids]
-            wanted = members_of(self._journal.control())
-            await self._dismiss({*stale, *(self._running() - wanted.keys())}, DRAIN)
-            await asyncio.gather(*map(self._host.ensure, wanted.values()))
+            stale = {id for role in roles if self._needs_new_process(before, role) for id in role.agent_ids}
+            await self._staff.start(stale)
             await asyncio.to_thread(self._retire_old_tasks)
             self._seal()
 
     def adopt(self, patterns: list[Pattern]) -> None:
-        """Sign what the memory has learned: a note whose episodes people reviewed, a reflex that its role asks for."""
+        """Sign what the memory has learned: a note whose episodes were reviewed, a reflex that its role asks for."""
         while True:
             control = self._journal.control()
             sound = [control.sign_pattern(self._key, each) for each in patterns if self._is_sound(control, each)]
             with suppress(Refused):  # something may have been forgotten in between
                 return self._journal.write(self._key, Write(None, sound, control=control.version))
 
+    def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
+        """Carry out a proposal, once, and only if the operator signed an approval of exactly this one."""
+        task, control = self._journal.task(task_id), self._journal.control()
+        running = (state.call for state in task.calls() if state.status == "intended")
+        questions = [task.questions.get(call.id) for call in running if (call.tool, call.args) == (tool, args)]
+        approved = [each.asked.id for each in questions if each and is_approved(control, task_id, each)]
+        if not approved:
+            raise ToolError("no person has approved this proposal.")
+        done = {getattr(record.body, "decision", "") for record in self._journal.records(kinds=["role.signed"])}
+        for decision in [decision for decision in approved if decision not in done][:1]:
+            old, role = control.roles[args["role"]], amended(control.role(args["role"]), tool, args)
+            signed = control.sign_role(self._key, role.model_dump(mode="json"), old.import_roots)
+            signed = replace(signed, decision=decision, declared=declared_digest(old))
+            self._journal.write(self._key, Write(None, [signed, *self._new_keys(control, [role])]))
+            self._staff.summon(role.agent_ids[-1:] if tool == SPAWN else [])
+        return f"Approved and done: {args['role']} has {'one more agent' if tool == SPAWN else 'changed'}."
+
+    def rest(self, agent_id: str) -> None:
+        self._staff.idle.add(agent_id)
+
     async def stop(self, drain: float) -> None:
         async with self._turn:
             self._loop.cancel()
-            members = members_of(self._journal.control())
-            agents = {name for name, member in members.items() if member.kind == "agent"}
-            await self._dismiss(agents, drain)  # first, since they may need the model to finish
-            await self._dismiss({*members, *self._running()} - agents, 0)
+            await self._staff.stop(drain)
             self._seal()
             await self._presence.stop()
 
@@ -92,10 +100,8 @@ class Arbiter:
             reaches_target = pattern.agreement >= role.reflex_target > 0 and pattern.behaviour == role.behaviour
             return pattern.threshold is None or reaches_target
         cited = self._journal.tasks(pattern.cites)
-        scopes = {(task.request.role, task.request.principal) for task in cited if task.feedback}
-        return sum(task.feedback is not None for task in cited) == len(pattern.cites) and scopes == {
-            (pattern.role, pattern.principal)
-        }
+        scopes = [(task.request.role, task.request.principal) for task in cited if task.outcome]
+        return len(scopes) == len(pattern.cites) and {*scopes} == {(pattern.role, pattern.principal)}
 
     def _retire_old_tasks(self) -> None:
         control = self._journal.control()
@@ -114,15 +120,18 @@ class Arbiter:
         changed = {}
         for role, definition in zip(roles, deployment.roles, strict=True):
             roots, signed = deployment.import_roots if role.code else (), control.roles.get(role.name)
-            if not signed or digest_of([signed.definition, signed.import_roots]) != digest_of([definition, roots]):
+            if not signed or declared_digest(signed) != digest_of([definition, roots]):
                 events.append(control.sign_role(self._key, definition, roots))
                 changed[role.name] = role
-        names = [*roles, *(control.role(name) for name in control.roles if name not in changed)]
-        for agent_id in dict.fromkeys(id for role in names for id in role.agent_ids):
-            public_key = self._journal.home.key(agent_id, create=True).public
-            if control.keys.get(agent_id) != public_key:
-                events.append(ev.KeyRegistered(agent_id, public_key))
+        events += self._new_keys(
+            control, [*roles, *(control.role(name) for name in control.roles if name not in changed)]
+        )
         return [Write(None, events, artifacts=deployment.artifacts), *self._voided(changed)] if events else []
+
+    def _new_keys(self, control: Control, roles: list[PinnedRole]) -> list[ev.KeyRegistered]:
+        agent_ids = dict.fromkeys(id for role in roles for id in role.agent_ids)
+        keys = {id: self._journal.home.key(id, create=True).public for id in agent_ids}
+        return [ev.KeyRegistered(id, key) for id, key in keys.items() if control.keys.get(id) != key]
 
     def _voided(self, changed: dict[str, PinnedRole]) -> list[Write]:
         """An approval was asked for certain code. Once that has changed, the task asks afresh."""
@@ -144,34 +153,22 @@ class Arbiter:
         old = before.role(role.name).code if role.name in before.roles else role.code
         return any(code.path and code not in old for code in role.code)
 
-    def _running(self) -> set[str]:
-        return Leases(self._journal).live().keys() - {CLUSTER, ARBITER}
-
-    async def _dismiss(self, names: set[str], drain: float) -> None:
-        await asyncio.gather(*(self._host.dismiss(name, drain) for name in names))
-
     async def _reconcile(self) -> None:
+        seal_due, pause = time.monotonic() + SEAL_EVERY, POLL
         while True:
-            await asyncio.sleep(RECONCILE_EVERY)
+            await asyncio.sleep(pause)
             try:
                 async with self._turn:
-                    self._seal()
-                    await self._replace_missing()
+                    pause = max(POLL, await self._staff.reconcile())
+                    if time.monotonic() > seal_due:
+                        seal_due = time.monotonic() + SEAL_EVERY
+                        self._seal()
                 if time.monotonic() > self._retention_due:
                     self._retention_due = time.monotonic() + RETENTION_EVERY
                     await asyncio.to_thread(self._retire_old_tasks)
             except Exception:
                 log.exception("A pass of the reconcile loop failed")
-
-    async def _replace_missing(self) -> None:
-        wanted, now = members_of(self._journal.control()), time.monotonic()
-        missing = wanted.keys() - self._running()
-        self._missing_since = {name: self._missing_since.get(name, now) for name in missing}
-        hung = {name for name, since in self._missing_since.items() if now - since > PATIENCE}
-        await self._dismiss(hung, 0)
-        for name in hung:
-            del self._missing_since[name]
-        await asyncio.gather(*(self._host.ensure(wanted[name], wait=False) for name in missing))
+                pause = SEAL_EVERY
 
     def _seal(self) -> None:
         path = self._journal.home.seal

@@ -28,13 +28,13 @@ def text_action(kit: Kit, kind: str, subject: str, value: Json) -> Action:
     return Action(kind, subject, kind, args)
 
 
-def rule_on(kit: Kit, task: TaskState, action: Action) -> Awaitable[ev.Ruling]:
+def rule_on(kit: Kit, task: TaskState, action: Action, upfront: int = 0) -> Awaitable[ev.Ruling]:
     """An approval counts only if the operator signed it for exactly this action."""
     answer = question.answered if (question := task.questions.get(action.subject)) else None
     approved = bool(
         answer and answer.answer == "approved" and is_authentic(kit.control, action.digest(task.id), answer)
     )
-    return kit.gate.decide(gate_input(kit.role, action, task, approved, time.time()))
+    return kit.gate.decide(gate_input(kit.role, action, task, approved, time.time(), upfront))
 
 
 def ask(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:

@@ -5,10 +5,14 @@ import os
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import CodeUnavailable
+from acc_ray.core.keys import ARBITER
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
 from acc_ray.core.roles import PinnedRole
@@ -20,6 +24,8 @@ from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.models.backends import OpenBackend
 from acc_ray.models.failover import Failover, out_of_zone
+from acc_ray.runtime.dispatch import Dispatcher
+from acc_ray.runtime.intake import Intake
 from acc_ray.runtime.recall import Call, Recaller
 from acc_ray.tools import oversized
 from acc_ray.tools.code import Loader
@@ -56,8 +62,24 @@ class Outfit:
     owns_environment: bool
 
 
+class Host(Protocol):
+    """The agent, as a parent task needs it."""
+
+    async def call(self, name: str, method: str, *arguments: Any) -> Any: ...
+
+    def may_linger(self) -> bool: ...
+
+    def lingering(self, task_id: str) -> AbstractContextManager[None]: ...
+
+
 class Desk:
-    def __init__(self, journal: Journal, writer: Writer, agent_id: str, incarnation: str, outfit: Outfit) -> None:
+    def __init__(
+        self, journal: Journal, writer: Writer, agent_id: str, incarnation: str, outfit: Outfit, host: Host
+    ) -> None:
+        self.may_linger, self.lingering = host.may_linger, host.lingering
+        self.intake = Intake(journal, lambda: writer)
+        self.dispatcher = Dispatcher(journal, self.intake, host.call)
+        self._roles: dict[str, PinnedRole] = {}
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
         self.halted = False
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
@@ -73,7 +95,12 @@ class Desk:
 
     def refresh(self, control_version: int) -> None:
         if control_version > self.kit.control.version:
-            self.kit = self._assemble(self.kit)
+            self.kit, self._roles = self._assemble(self.kit), {}
+
+    def role(self, name: str) -> PinnedRole:
+        if name not in self._roles:
+            self._roles[name] = self.kit.control.role(name)
+        return self._roles[name]
 
     async def pace_model_call(self) -> None:
         """Wait, first come first served, until this agent's share of the role's rate allows one more."""
@@ -87,6 +114,7 @@ class Desk:
                 await asyncio.sleep(0.05)
 
     async def close(self) -> None:
+        self.dispatcher.close()
         for backend in self._backends.values():
             await backend.close()
         await self._servers.close()
@@ -111,8 +139,7 @@ class Desk:
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)
         try:
-            return Toolbox(
-                role, control.roles[role.name].import_roots, self._outfit.load, self._servers, self.recaller, reader
-            )
+            roots, amend = control.roles[role.name].import_roots, partial(self._outfit.call, ARBITER, "amend")
+            return Toolbox(role, roots, self._outfit.load, self._servers, self.recaller, reader, amend)
         except CodeUnavailable as error:
             return str(error)

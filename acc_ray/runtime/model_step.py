@@ -6,16 +6,18 @@ import time
 from collections.abc import Sequence
 
 from acc_ray.core import events as ev
+from acc_ray.core.budgets import left_of, share_of
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError
 from acc_ray.core.images import Image
 from acc_ray.core.memories import Memory
 from acc_ray.core.models import Model
 from acc_ray.core.pii import redact, redact_answer
-from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, exchange_of, recollection, room_for, size_of
-from acc_ray.core.roles import READ_RESULT, PinnedRole
-from acc_ray.core.steps import end, may_show_early, missing_tools
+from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, recollection, room_for, size_of, tokens_in
+from acc_ray.core.proposals import PROPOSING
+from acc_ray.core.roles import PROPOSALS, READ_RESULT
+from acc_ray.core.steps import end, may_stream, missing_tools
 from acc_ray.core.task import TaskState, apply
-from acc_ray.core.text_calls import recover_calls, take_markers
+from acc_ray.core.text_calls import recover_calls, take_markers, take_team_markers
 from acc_ray.core.values import as_text
 from acc_ray.governance.secrets import mask
 from acc_ray.runtime.clearance import rule_on, text_action, withhold
@@ -37,7 +39,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     if owned.interrupted or isinstance(kit.loaded, str):
         return
     action = text_action(kit, "input", "input", task.request.input)
-    ruling = await rule_on(kit, task, action)
+    upfront = tokens_in(_prompt(owned, kit, kit.models.chain[0], task, history)) if share_of(task, kit.role) else 0
+    ruling = await rule_on(kit, task, action, upfront)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
     if recalls:  # only now, since an embedder must not read an input that the gate denies
@@ -49,8 +52,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
         asked = model
         return _prompt(owned, kit, model, task, history)
 
-    stream = Stream(owned) if task.accepted.stream and may_show_early(kit.role) else None
-    allowed, began, reply = kit.role.budget.seconds - task.spent.seconds, time.monotonic(), None
+    stream = Stream(owned) if may_stream(task, kit.role) else None
+    allowed, began, reply = left_of(task, kit.role).millis / 1000, time.monotonic(), None
     try:
         with owned.limited(allowed):
             try:
@@ -63,7 +66,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     seconds = time.monotonic() - began
     if reply is None:
         return owned.note(ev.ModelInterrupted(seconds, ruling))
-    text, raws = _text_and_calls(kit.role, reply, [*history, task], owned.memories or ())
+    text, raws = _text_and_calls(kit, reply, [*history, task], owned.memories or ())
     calls = kit.toolbox.calls_of(raws, len(task.turns) + 1, reply.truncated) if raws else ()
     cached = (reply.cache_read_tokens, reply.cache_write_tokens)
     usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, round(seconds, 4), *cached)
@@ -73,23 +76,24 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
 
 def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequence[TaskState]) -> Prompt:
     role, tools = kit.role, kit.role.tools
+    if role.proposes and not any(s.call.tool in PROPOSALS for turn in (*history, task) for s in turn.calls()):
+        tools = tuple(tool for tool in tools if tool.name not in PROPOSALS)  # a small model calls whatever it is shown
     if task.has_artifacts or any(earlier.has_artifacts for earlier in history):
         tools = (*tools, kit.toolbox.tools[READ_RESULT].spec)
-    messages = conversation(
-        kit.system,
-        [*map(exchange_of, history)],
-        recollection(recalled_by(owned, kit)),
-        task,
-        room_for(model, task, tools),
-    )
+
+    def hide(text: str) -> str:
+        text = mask(text)  # a secret may have been named only after this text was stored
+        return redact(text, role.pii.kinds) if role.pii.input == "redact" else text
+
+    recalled = recollection(recalled_by(owned, kit))
+    messages = conversation(kit.system, history, recalled, task, room_for(model, task, tools), hide)
     images = {}
     for message in messages:
         if message["content"] and message["role"] != "system":
-            text = mask(message["content"])  # a secret may have been named only after this text was stored
-            message["content"] = redact(text, role.pii.kinds) if role.pii.input == "redact" else text
+            message["content"] = hide(message["content"])
         for digest in message.get("images", ()):
             images[digest] = Image.of(owned.desk.journal.artifact(digest))
-    left = role.budget.tokens - task.spent.total_tokens
+    left = max(left_of(task, role).tokens - (tokens_in(Prompt(messages, tools)) if share_of(task, role) else 0), 1)
     max_tokens = left if left < (model.max_tokens or SMALL_REMAINDER) else model.max_tokens
     stuck_on = [state.call.tool for turn in task.turns[-1:] for state in turn.calls if state.status == "repeated"]
     require = missing_tools(task, role)
@@ -97,19 +101,22 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
 
 
 def _text_and_calls(
-    role: PinnedRole, reply: Reply, seen: Sequence[TaskState], memories: Sequence[Memory]
+    kit: Kit, reply: Reply, seen: Sequence[TaskState], memories: Sequence[Memory]
 ) -> tuple[str, Sequence[RawCall]]:
+    role = kit.role
     text, raws = mask(reply.text), [RawCall(raw.tool, mask(raw.arguments), raw.ref) for raw in reply.calls]
     if role.tools and not raws:
-        recovered = recover_calls(text)
+        recovered = recover_calls(text) if role.has_own_tools else ()
         # Under an output schema, JSON that names none of the tools is the answer.
         if any(not role.output or raw.tool in role.tool_named for raw in recovered):
             return "", recovered
         if "[" in text and not (role.output and text.lstrip().startswith(("{", '"'))):
             results = [call.text for task in seen for call in task.calls()]
             inputs = [as_text(task.request.input) for task in seen]
-            text, marked = take_markers(text, results + inputs + [memory.text for memory in memories])
-            raws += marked
+            read = results + inputs + [memory.text for memory in memories]
+            text, marked = take_markers(text, read) if role.has_own_tools else (text, ())
+            text, for_team = take_team_markers(text, [*read, PROPOSING], role, inputs[-1])
+            raws += for_team if for_team and for_team[0].routes else [*marked, *for_team]
     return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
+from acc_ray.core.history import WHOLE_TURNS
 from acc_ray.core.memories import VIA_MEMORY, Findings, Memory, Query, about
 from acc_ray.core.prompts import CHARS_PER_TOKEN
 from acc_ray.core.roles import PinnedRole
@@ -30,7 +31,7 @@ async def recall(owned: Owned, kit: Kit, history: Sequence[TaskState], ruling: e
     if guess and not found.audit_rate:
         owned.note(ev.Recalled(behaviour=behaviour, guess=guess))
         return owned.note(ev.ReflexAnswered(guess, round(found.margin, 3), ruling))
-    in_sight = {earlier.id for earlier in history}
+    in_sight = {earlier.id for earlier in history[-WHOLE_TURNS:]}
     memories = [memory for memory in owned.desk.recaller.load(query, found.hits) if memory.source not in in_sight]
     owned.memories = memories = _within_budget(memories[: role.setpoints.memory_top_k], role)
     hits = tuple(ev.Hit(memory.id, memory.kind, memory.score) for memory in memories)
@@ -57,7 +58,7 @@ def _query(role: PinnedRole, task: TaskState, earlier_turns: int) -> Query:
         and role.mode != "PLAN"
         and any(t.effect != "read" for t in role.tools)
     )
-    can_send = any(tool.destination for tool in role.tools)
+    can_send = any(tool.destination or tool.to for tool in role.tools)
     return Query(
         role.name,
         task.request.principal,

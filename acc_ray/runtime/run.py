@@ -10,10 +10,14 @@ from acc_ray.core import steps
 from acc_ray.core.errors import Fenced, JournalError, Refused
 from acc_ray.core.task import TaskState
 from acc_ray.governance.secrets import mask
-from acc_ray.runtime.clearance import doubt, rule_on, text_action, withhold
-from acc_ray.runtime.desk import Kit
+from acc_ray.runtime.answer_step import deliver
+from acc_ray.runtime.children import RELEASED, cancel_children
+from acc_ray.runtime.clearance import doubt
+from acc_ray.runtime.conductor import conduct
+from acc_ray.runtime.handover_step import await_children
 from acc_ray.runtime.model_step import call_model
 from acc_ray.runtime.ownership import Owned
+from acc_ray.runtime.standing_step import stand
 from acc_ray.runtime.tool_step import run_calls
 
 log = logging.getLogger(__name__)
@@ -27,7 +31,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             if owned.interrupted:
                 await owned.reload()
             if history is None:
-                history = _history(owned)
+                history = owned.desk.journal.earlier_turns(owned.task.accepted)
             await _step(owned, history, leaving())
         except Fenced:
             raise
@@ -41,6 +45,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             log.exception("Task %s failed inside the runtime", owned.task.id)
             detail = mask(f"{type(error).__name__}: {error}").encode(errors="replace").decode()
             await owned.commit(steps.end(owned.task, owned.desk.kit.role, "failed", "internal_error", detail))
+            await cancel_children(owned, owned.task.id)
 
 
 async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> None:
@@ -51,7 +56,11 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
         case steps.RaiseDoubt(call=call):
             await owned.commit(doubt(kit, call))
         case _ if leaving:
-            await owned.commit([ev.TaskParked("released", "Its agent stopped. The next one carries on.", until=0)])
+            await owned.commit([RELEASED])
+        case steps.Conduct():
+            await (stand if owned.task.request.standing else conduct)(owned)
+        case steps.AwaitChildren(calls=calls):
+            await await_children(owned, kit, calls)
         case _ if isinstance(kit.loaded, str):
             await owned.commit([ev.TaskParked("code_unavailable", kit.loaded, held=True)], kit.control.version)
         case steps.CallModel():
@@ -59,28 +68,4 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
         case steps.RunCalls(calls=calls):
             await run_calls(owned, kit, calls)
         case steps.Deliver(text=text, warning=warning):
-            await _deliver(owned, kit, text, warning)
-
-
-async def _deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
-    task = owned.task
-    try:
-        value = kit.toolbox.parse_output(text)
-    except ValueError as error:
-        feedback = f"That answer does not fit the schema: {error}. Reply with the corrected JSON only."
-        return await owned.commit([ev.OutputRejected("invalid_output", feedback)])
-    action = text_action(kit, "output", steps.output_subject(task), value)
-    ruling = await rule_on(kit, task, action)
-    if task.recalled and task.recalled.unavailable:
-        warning = f"{warning} Done without recall: {task.recalled.unavailable}".strip()
-    source = "reflex" if task.turns[-1].by_reflex else "model"
-    done = [ev.TaskEnded("completed", "done", warning, value, ruling=ruling, usage=task.usage, source=source)]
-    return await owned.commit(
-        done if ruling.verdict == "allow" else withhold(kit, task, action, ruling), ruling.control
-    )
-
-
-def _history(owned: Owned) -> Sequence[TaskState]:
-    """The session as it stood when this task's taint was taken from it."""
-    accepted = owned.task.accepted
-    return owned.desk.journal.earlier_turns(accepted.request, accepted.sees_until) if accepted.sees_until else ()
+            await deliver(owned, kit, text, warning)

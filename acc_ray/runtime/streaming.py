@@ -32,7 +32,11 @@ class Stream:
 
     def _showable(self) -> str:
         kit = self._owned.desk.kit
-        if kit.control.stop or not may_show_early(kit.role) or (kit.role.tools and may_become_calls(self._text)):
+        if (
+            kit.control.stop
+            or not may_show_early(kit.role)
+            or (kit.role.has_own_tools and may_become_calls(self._text))
+        ):
             return ""
         return mask_so_far(before_markup(self._text) if kit.role.tools or watches_markup(kit.role) else self._text)
 

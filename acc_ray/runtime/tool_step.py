@@ -10,9 +10,10 @@ from itertools import takewhile
 from typing import Any
 
 from acc_ray.core import events as ev
+from acc_ray.core.budgets import left_of
 from acc_ray.core.decisions import Action
 from acc_ray.core.errors import OutcomeUnknown, ToolError
-from acc_ray.core.roles import ToolSpec
+from acc_ray.core.roles import RUN_PLAN, ToolSpec
 from acc_ray.core.steps import not_run
 from acc_ray.core.task import CallState
 from acc_ray.core.values import digest_of
@@ -61,8 +62,9 @@ async def _run_together(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> N
         ruling = await rule_on(kit, owned.task, action)
         if ruling.verdict == "allow":
             taint = _source(spec, call) if spec.untrusted_output else None
-            events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint))
-            cleared.append((call, spec, arguments))
+            to = (kit.role.name if spec.name == RUN_PLAN else spec.to[0]) if spec.to else ""
+            events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint, to))
+            cleared += [] if to else [(call, spec, arguments)]
         elif ruling.verdict == "ask":
             events += ask(kit, owned.task, action, ruling)
         elif hold := hold_if_stopped(kit, ruling):
@@ -102,7 +104,7 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
     # The budget cuts a read short, but not an effect: that would trade a known outcome for doubt.
     allowed = spec.timeout or kit.role.budget.seconds
     if is_read:
-        allowed = min(allowed, max(kit.role.budget.seconds - task.spent.seconds, 0) + 0.01)
+        allowed = min(allowed, max(left_of(task, kit.role).millis / 1000, 0) + 0.01)
     outcome: ev.Outcome = "error"
     text = None
     with owned.limited(allowed, effect=not is_read) as limit:

@@ -15,7 +15,7 @@ from typing import Any
 
 from acc_ray.client.collective import Collective
 from acc_ray.client.launch import launch
-from acc_ray.client.plan import Wishes, make_plan
+from acc_ray.client.setup import Wishes, make_setup
 from acc_ray.config.project import StrPath
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
@@ -59,8 +59,8 @@ def start(
     place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
     declared = model if isinstance(model, Model | list) else _SCRIPTED
     opener: OpenBackend = partial(open_backend, embedded_here) if isinstance(model, Model | list) else lambda _: model
-    plan = make_plan(name, place, roles, declared, code, Wishes(headless, index, rebuild_index), project=None)
-    channel, created = launch(plan, lambda holder, uuid: _LocalCrew(place, code, opener))
+    setup = make_setup(name, place, roles, declared, code, Wishes(headless, index, rebuild_index), project=None)
+    channel, created = launch(setup, lambda holder, uuid: _LocalCrew(place, code, opener))
     if home is None:
         weakref.finalize(channel, rmtree, place.path, ignore_errors=True)
     return LocalCollective(channel, created)

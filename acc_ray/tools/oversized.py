@@ -1,6 +1,7 @@
 """A result too long for a prompt is kept as an artifact, of which the model reads the parts it needs."""
 
 from acc_ray.core import events as ev
+from acc_ray.core.history import WHOLE_TURNS
 from acc_ray.core.roles import READ_RESULT
 from acc_ray.governance.secrets import mask
 from acc_ray.journal.chain import artifact_digest
@@ -32,7 +33,7 @@ def reader(journal: Journal, max_chars: int) -> AnyTool:
     def read_result(ctx: Context, ref: str, offset: int = 0) -> str:
         """Read on in a long result of an earlier call, from a character offset."""
         task = journal.task(ctx.task_id)
-        visible = [task, *journal.earlier_turns(task.request, task.accepted.sees_until)]
+        visible = [task, *journal.earlier_turns(task.accepted, WHOLE_TURNS)]
         digests = {call.artifact[:REF_CHARS]: call.artifact for t in visible for call in t.calls() if call.artifact}
         if ref not in digests:
             raise LookupError(f"no long result in this conversation has the ref {ref!r}")

@@ -15,10 +15,11 @@ from acc_ray.core.errors import BadInput, ToolError, suggest
 from acc_ray.core.hosts import check_destination
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.models import Model, chain_of
-from acc_ray.core.roles import Code, PinnedRole, Role, ToolSpec
+from acc_ray.core.roles import EVERY_ROLE, RUN_PLAN, Code, PinnedRole, Role, ToolSpec, ask_tool
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import JsonObject, as_text, checked_input, digest_of
 from acc_ray.governance import secrets
+from acc_ray.tools.builtin import team
 from acc_ray.tools.builtin.catalog import BUILTINS, COMMANDS, FETCH, NEED_WORKSPACE, builtin_tools
 from acc_ray.tools.code import CodeStore, resolve
 from acc_ray.tools.tool import AnyTool, Tool, schema_of
@@ -32,11 +33,12 @@ class Pinner:
     default_model: Any  # a model, or a chain of them
     folder: Path  # relative paths start here
     offered: Callable[[McpServer], list[ToolSpec]]
+    purposes: dict[str, str]  # of all the collective's roles
     _tools_of: dict[str, list[ToolSpec]] = field(default_factory=dict)  # roles share servers
 
     def pin(self, role: Role) -> PinnedRole:
         try:
-            given = [tool if tool in BUILTINS else _tool(tool) for tool in role.tools]
+            given = [tool if tool in BUILTINS else _tool(tool) for tool in role.tools if tool != RUN_PLAN]
             role = self._placed(role, given)
             builtins = _builtin_specs(role, [name for name in given if isinstance(name, str)])
             tools = [builtins[t] if isinstance(t, str) else t.spec.but(code=self.store.save(t)) for t in given]
@@ -45,12 +47,31 @@ class Pinner:
                 if server.digest not in self._tools_of:
                     self._tools_of[server.digest] = self.offered(server)
                 tools += self._tools_of[server.digest]
-            fields: JsonObject = {"tools": tools, "mcps": servers, "rules": [*role.rules, *_pii_rules(role)]}
+            fields: JsonObject = {"mcps": servers, "rules": [*role.rules, *_pii_rules(role)]} | self._team(role, tools)
             pinned = PinnedRole(**dict(role) | fields | self._models(role) | self._output(_imported(role.output)))
             self._check_holds_no_secret(pinned)
             return pinned
         except (BadInput, ToolError) as error:
             raise type(error)(f"Role {role.name!r}: {error}") from None
+
+    def _team(self, role: Role, tools: list[ToolSpec]) -> JsonObject:
+        others = sorted(self.purposes.keys() - {role.name})
+        delegates = others if EVERY_ROLE in role.delegates else [*dict.fromkeys(role.delegates)]
+        for name in (*delegates, *filter(None, [role.reviewer])):
+            if name not in others:
+                why = "is this very role" if name == role.name else "is no role of the collective"
+                raise BadInput(f"it hands work to {name!r}, which {why}. {suggest(name, others)}")
+        tools = tools + [team.ask_spec(name, self.purposes[name]) for name in delegates]
+        if RUN_PLAN in role.tools:
+            # A plan must not be a way around a rule on handing work on.
+            ruled = {rule.tool for rule in role.rules if rule.on == "tool" and rule.fields <= {"task"}}
+            if free := [name for name in delegates if ruled.isdisjoint([ask_tool(name), None])]:
+                tools.append(team.plan_spec(free))
+            elif EVERY_ROLE not in role.delegates:
+                raise BadInput(f"{RUN_PLAN} needs delegates that no rule speaks of. Name some.")
+        peers = sorted(self.purposes) if role.proposes else []
+        proposals = team.proposal_tools(peers, None).values() if peers else ()
+        return {"tools": tools + [each.spec.but(code=Code("")) for each in proposals], "peers": peers}
 
     def _placed(self, role: Role, tools: Sequence[Any]) -> Role:
         """With every path absolute, since agents run in another folder."""
@@ -142,7 +163,9 @@ def _imported(thing: Any) -> Any:
 
 def _tool(given: Any) -> AnyTool:
     if isinstance(given, str) and ":" not in given:
-        raise BadInput(f"{given!r} is neither a built-in tool nor a package.module:name. {suggest(given, BUILTINS)}")
+        raise BadInput(
+            f"{given!r} is neither a built-in tool nor a package.module:name. {suggest(given, [*BUILTINS, RUN_PLAN])}"
+        )
     if not isinstance(tool := _imported(given), Tool):
         raise BadInput(f'{getattr(tool, "__name__", tool)!r} is not a tool. Put @acc.tool(effect="...") above it.')
     return tool

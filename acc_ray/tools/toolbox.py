@@ -15,6 +15,7 @@ from acc_ray.core.roles import READ_RESULT, PinnedRole, ToolSpec
 from acc_ray.core.text_calls import MAX_CALLS_PER_REPLY
 from acc_ray.core.values import Json, JsonObject, parse_json
 from acc_ray.governance.secrets import label_in
+from acc_ray.tools.builtin import team
 from acc_ray.tools.builtin.catalog import builtin_tools
 from acc_ray.tools.code import Loader
 from acc_ray.tools.function import FunctionTool, dump, validate
@@ -70,12 +71,14 @@ class Toolbox:
         servers: Servers,
         shelves: "Shelves",
         reader: AnyTool,
+        amend: team.Amend,
     ) -> None:
         self._role = role
         servers.keep_only(role.mcps)
         self.workspace = Workspace(role.workspace) if role.workspace else None
         try:
             functions = builtin_tools(role, [spec.name for spec in role.tools if spec.is_builtin], shelves)
+            functions |= team.proposal_tools(role.peers, amend) if role.proposes else {}
             self.tools: dict[str, LoadedTool] = {}
             for spec in role.tools:
                 assert spec.code
@@ -105,7 +108,7 @@ class Toolbox:
         calls: list[ev.Call] = []
         for number, raw in enumerate(raws):
             ref = raw.ref if raw.ref and all(raw.ref != call.ref for call in calls) else f"c{step:05}{number:03}"
-            calls.append(ev.Call(f"{step}.{number}", ref, raw.tool, *self._coerce(raw, problem)))
+            calls.append(ev.Call(f"{step}.{number}", ref, raw.tool, *self._coerce(raw, problem), raw.routes))
         return tuple(calls)
 
     def _coerce(self, raw: RawCall, problem: str) -> tuple[JsonObject, str]:
@@ -118,19 +121,20 @@ class Toolbox:
             return {}, problem or f"the arguments of {raw.tool} must be a JSON object: {error}."
         if problem:
             return args, problem
-        if raw.tool not in self.tools:
+        spec = self._role.tool_named.get(raw.tool)
+        if raw.tool not in self.tools and not spec:
             return args, f"there is no tool {raw.tool!r}. {suggest(raw.tool[:64], self._role.tool_named)}"
-        if (label := label_in(text)) and self._role.tool_named.get(
-            raw.tool, self.tools[raw.tool].spec
-        ).effect != "read":
+        if (label := label_in(text)) and spec and spec.effect != "read":
             advice = "Leave it out. To change a file that holds it, use fs_edit on the other passages."
             return args, f"{label} only stands for a hidden value, and would be written in its place. {advice}"
         try:
-            return self.tools[raw.tool].coerce(text), ""
+            return team.handover_args(spec, args) if spec and spec.to else self.tools[raw.tool].coerce(text), ""
         except ValueError as error:
             return args, f"bad arguments for {raw.tool}: {error}."
 
     def bind(self, call: ev.Call) -> dict[str, Any]:
+        if (spec := self._role.tool_named.get(call.tool)) and spec.to:
+            return team.handover_args(spec, call.args)
         if call.tool not in self.tools:
             raise ValueError(f"the role no longer has the tool {call.tool!r}")
         return self.tools[call.tool].bind(call.args)

@@ -4,17 +4,24 @@ import asyncio
 import time
 from collections import defaultdict
 
-from acc_ray.core.errors import AccError, NotRunning
+from acc_ray.core.errors import AccError, NotFound, NotRunning
 from acc_ray.core.results import Result, result_of
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.schema import TaskRow
 from acc_ray.runtime.holder import holder_of
 
 POLL = 0.02
+CHILD = "child"  # why a parent waits
 GRACE = 4.0  # a machine that wakes from sleep renews its leases within this time
 
 
-def needs_a_person(row: TaskRow, control: int) -> bool:
+def needs_a_person(journal: Journal, row: TaskRow, control: int) -> bool:
+    if row.state == "waiting" and row.reason == CHILD and row.due != 0:
+        return any(_is_stuck(below, control) for below in journal.below(row.id, only_open=True))
+    return _is_stuck(row, control)
+
+
+def _is_stuck(row: TaskRow, control: int) -> bool:
     if row.state != "waiting" or (row.due is not None and row.due <= time.time()):
         return False
     return row.reason in ("approval", "in_doubt") or row.held == control
@@ -42,11 +49,13 @@ class Watcher:
         self._waiting: dict[str, dict[asyncio.Future[Result], bool]] = defaultdict(dict)
         self._polling: asyncio.Task[None] | None = None
         self._seen = 0
+        self._unsure: set[str] = set()  # new ones, and those that can settle with no event of their own
 
     async def settled(self, task_id: str, patient: bool) -> Result:
         """The task once it has ended or, unless patient, once it needs a person."""
         done: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._waiting[task_id][done], self._seen = patient, 0
+        self._waiting[task_id][done] = patient
+        self._unsure.add(task_id)
         if self._polling is None or self._polling.done():
             self._polling = asyncio.create_task(self._poll())
         try:
@@ -61,7 +70,7 @@ class Watcher:
             done.set_exception(error)
 
     async def _poll(self) -> None:
-        liveness = Liveness(self._journal)
+        liveness, self._seen = Liveness(self._journal), 0
         while self._waiting:
             try:
                 self._look()
@@ -72,15 +81,19 @@ class Watcher:
 
     def _look(self) -> None:
         head = self._journal.head()
-        if head.seq == self._seen:
-            return
-        self._seen = head.seq
+        moved = self._journal.halted_between(self._seen, head.seq) if 0 < self._seen < head.seq else []
+        ids, self._seen, self._unsure = self._waiting.keys() & {*moved, *self._unsure}, head.seq, set()
         ready: dict[str, list[asyncio.Future[Result]]] = defaultdict(list)
-        for row in self._journal.task_rows([*self._waiting]):
+        for row in self._journal.task_rows([*ids]):
             for done, patient in self._waiting[row.id].items():
-                if not done.done() and (row.ended_at or (not patient and needs_a_person(row, head.control))):
+                if row.ended_at or (not patient and needs_a_person(self._journal, row, head.control)):
                     ready[row.id].append(done)
-        for task in self._journal.tasks([*ready]):
-            if task.ended or task.parked:  # else it has moved on since its row was read
-                for done in ready[task.id]:
+                elif row.reason == CHILD and not patient:
+                    self._unsure.add(row.id)
+        found = {task.id: task for task in self._journal.tasks([*ready])}
+        for task_id, waiters in ready.items():
+            for done in (done for done in waiters if not done.done()):
+                if (task := found.get(task_id)) is None:
+                    done.set_exception(NotFound(f"Task {task_id!r} was forgotten."))
+                elif task.ended or task.parked:  # else it has moved on since its row was read
                     done.set_result(result_of(task))

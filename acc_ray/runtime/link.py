@@ -7,18 +7,19 @@ import time
 
 from acc_ray.core.errors import AccError
 from acc_ray.runtime import intake
-from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.intake import Notice, Submission
+from acc_ray.runtime.recall import Call
 
 BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller call
 LINGER = 0.004
 CALL_TIMEOUT = 10.0
+NEWS_FRESH_FOR = 2.5
 REST = 1.0  # after a failed call
 
 
 class Link:
-    def __init__(self, crew: Crew, agent_id: str) -> None:
-        self._crew, self._agent_id, self._name = crew, agent_id, secrets.token_hex(8)
+    def __init__(self, call: Call, agent_id: str) -> None:
+        self._call_actor, self._agent_id, self._name = call, agent_id, secrets.token_hex(8)
         self._tickets = itertools.count()
         self._unsent: dict[int, Submission] = {}
         self._waiting: dict[int, asyncio.Future[Notice | None]] = {}
@@ -26,10 +27,12 @@ class Link:
         self._scheduled = False
         self._incarnation: str | None = None
         self._resting_until = 0.0
+        self._others = (0.0, 0)  # until when it is believed, and the agent's tasks that nobody waits for here
 
     @property
     def load(self) -> float:
-        return float("inf") if time.monotonic() < self._resting_until else len(self._waiting)
+        now, (until, others) = time.monotonic(), self._others
+        return float("inf") if now < self._resting_until else len(self._waiting) + (others if now < until else 0)
 
     def send(self, submission: Submission) -> asyncio.Future[Notice | None]:
         """Resolves to None if the agent was lost, before or after it accepted the task."""
@@ -53,17 +56,18 @@ class Link:
     async def _call(self, batch: dict[int, Submission]) -> None:
         try:
             async with asyncio.timeout(CALL_TIMEOUT):
-                reply = await self._crew.call(self._agent_id, "exchange", self._name, intake.encode(batch))
+                reply = await self._call_actor(self._agent_id, "exchange", self._name, intake.encode(batch))
         except (ConnectionError, TimeoutError, AccError):
             self._resting_until = time.monotonic() + REST
             self.give_up()
             return
         finally:
             self._calls.discard(asyncio.current_task())
-        incarnation, notices = intake.decode_notices(reply)
+        incarnation, load, notices = intake.decode_notices(reply)
         for notice in notices:
             if (waiter := self._waiting.pop(notice.ticket, None)) and not waiter.done():
                 waiter.set_result(notice)
+        self._others = time.monotonic() + NEWS_FRESH_FOR, max(load - len(self._waiting), 0)
         if not incarnation or self._incarnation not in (None, incarnation):  # it knows nothing of the earlier tickets
             self.give_up()
         self._incarnation = incarnation

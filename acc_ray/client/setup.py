@@ -29,7 +29,7 @@ log = logging.getLogger("acc_ray")
 
 
 @dataclass(frozen=True)
-class Plan:
+class Setup:
     name: str
     home: Home
     deployment: Deployment
@@ -45,9 +45,9 @@ class Wishes:
     rebuild_index: bool
 
 
-def make_plan(
+def make_setup(
     name: str, home: Home, roles: Sequence[Role], model: Any, store: CodeStore, wishes: Wishes, project: Project | None
-) -> Plan:
+) -> Setup:
     from acc_ray.governance.gate import check_patterns
     from acc_ray.governance.wasm import Policy
     from acc_ray.models.embedded.files import prepare
@@ -64,11 +64,16 @@ def make_plan(
     settings = _settings(home, policy.digest, wishes, any(role.needs_memory for role in pinned))
     definitions = [each.model_dump(mode="json") for each in pinned]
     deployment = Deployment(definitions, import_roots(), store.artifacts, settings)
-    return Plan(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
+    return Setup(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
 
 
 def pin_all(
-    home: Home, roles: Sequence[Role], model: Any, store: CodeStore, project: Project | None
+    home: Home,
+    roles: Sequence[Role],
+    model: Any,
+    store: CodeStore,
+    project: Project | None,
+    beside: Sequence[Role] = (),
 ) -> list[PinnedRole]:
     if not (chain := chain_of(model)) or not all(isinstance(entry, Model) for entry in chain):
         raise BadInput(f'model takes acc.Model("openai_compat", model=..., base_url=...), not {model!r:.60}.')
@@ -77,11 +82,11 @@ def pin_all(
             raise BadInput(f"roles takes a list of acc.Role, and {role!r:.60} is not one.")
         if sum(role.name == getattr(other, "name", None) for other in roles) > 1:
             raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
-    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home))
+    signed = signed_roles(home)
+    purposes = {role.name: role.purpose for role in (*signed.values(), *beside, *roles)}
+    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes)
     pinned = [pinner.pin(role) for role in roles]
-    check_reach(
-        [*(signed_roles(home) | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())]
-    )
+    check_reach([*(signed | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())])
     return pinned
 
 
@@ -98,6 +103,10 @@ def default_roles(project: Project, home: Home) -> list[str]:
 def signed_roles(home: Home) -> dict[str, PinnedRole]:
     control = _control(home)
     return {name: control.role(name) for name in control.roles}
+
+
+def amended_roles(home: Home) -> set[str]:
+    return {name for name, signed in _control(home).roles.items() if signed.decision}
 
 
 def _offered(home: Home, server: McpServer) -> list[ToolSpec]:

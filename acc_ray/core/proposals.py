@@ -1,0 +1,28 @@
+"""What a role may propose to change in its collective. Each is a tool of high risk, so a person decides on it."""
+
+from acc_ray.core.errors import ToolError
+from acc_ray.core.roles import SPAWN, UPDATE, PinnedRole
+from acc_ray.core.values import JsonObject
+
+AMENDABLE = ("replicas", "purpose", "instructions")
+PROPOSING = (
+    "Only if you are asked to change the team, write [PROPOSE_SPAWN:role::why] for one more agent, or "
+    "[PROPOSE_ROLE_UPDATE:role:instructions=new text:why]. A person then decides. The roles are: {}."
+)
+
+
+def proposal_in(marker: str, role: str, words: str) -> tuple[str, JsonObject]:
+    """The tool and the arguments that one of ACC's markers stands for."""
+    if marker == "PROPOSE_SPAWN":
+        return SPAWN, {"role": role, "reason": words.split(":", 1)[-1].strip()}
+    changes, _, reason = words.rpartition(":") if ":" in words else (words, "", "")
+    pairs = (change.partition("=") for change in changes.split(";") if change.strip())
+    return UPDATE, {"role": role, "reason": reason.strip()} | {key.strip(): text.strip() for key, _, text in pairs}
+
+
+def amended(role: PinnedRole, tool: str, args: JsonObject) -> PinnedRole:
+    if tool == SPAWN:
+        return role.but(replicas=role.replicas + 1)
+    if not (changes := {name: args[name] for name in ("purpose", "instructions") if args.get(name) is not None}):
+        raise ToolError("it changes nothing. Give a new purpose or new instructions.")
+    return role.but(**changes)

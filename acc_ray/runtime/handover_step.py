@@ -1,0 +1,63 @@
+"""The step that sees through the child tasks for which tool calls stand."""
+
+import asyncio
+from collections.abc import Sequence
+
+from acc_ray.core import events as ev
+from acc_ray.core.budgets import held_by, left_of
+from acc_ray.core.results import Result
+from acc_ray.core.roles import RUN_PLAN
+from acc_ray.core.task import CallState, TaskState
+from acc_ray.core.values import as_text
+from acc_ray.runtime import children
+from acc_ray.runtime.desk import Kit
+from acc_ray.runtime.ownership import Owned
+from acc_ray.tools.oversized import MAX_RESULT_BYTES, finished
+
+OWN_ANSWER = ev.Share(steps=1)  # that the parent keeps back
+
+
+async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> None:
+    task, ids = owned.task, [f"{owned.task.id}/{state.call.id}" for state in calls]
+    if task.cancelled_by and await children.cancel_children(owned, task.cancelled_by):
+        return
+    begun = children.existing(owned, ids)
+    free = left_of(task, kit.role) - OWN_ANSWER - sum(map(held_by, begun.values()), ev.Share())
+    share = free // max(len(calls) - len(begun), 1)
+
+    async def outcome(state: CallState, child_id: str) -> Result:
+        if child_id in begun:
+            return await children.rejoin(owned.desk, begun[child_id])
+        if task.cancelled_by:
+            return children.never_began(child_id, "cancelled", "")
+        child = children.handed_on(task, kit.role, state.call.id, _request(task, state), share)
+        return await children.see_through(owned.desk, child)
+
+    results = await children.linger(owned, lambda: asyncio.gather(*map(outcome, calls, ids)))
+    if results is None:
+        return
+    events: list[ev.TaskEvent] = []
+    artifacts: list[bytes] = []
+    for state, result in zip(calls, results, strict=True):
+        if result.state in ev.ENDED:
+            most = MAX_RESULT_BYTES if state.call.routes else kit.role.setpoints.max_result_chars
+            event, more = finished(state.call, *_report(state, result), 0, most)
+            events += [ev.Gathered(result.usage, result.taint), event]
+            artifacts += more
+    await owned.commit(events or [children.waiting_for(task, results)], artifacts=artifacts)
+
+
+def _request(task: TaskState, state: CallState) -> ev.Request:
+    call = state.call
+    if call.tool == RUN_PLAN:
+        return ev.Request(task.request.role, None, plan=call.args)
+    if call.routes:
+        return ev.Request(state.to, task.request.input, images=task.request.images)
+    return ev.Request(state.to, call.args["task"])
+
+
+def _report(state: CallState, result: Result) -> tuple[ev.Outcome, str]:
+    if result.state == "completed":
+        return "ok", as_text(result.output)
+    who = "the plan" if state.call.tool == RUN_PLAN else state.to
+    return "error", f"Error: {who} ended as {result.state} ({result.reason}). {result.detail}".strip()
