@@ -4,12 +4,14 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 
 import chaos
 import nbclient
 import nbformat
 import psutil
-from helpers import ACC, cli, program, until, write
+from helpers import ACC, ROOT, cli, program, until, write
 
 import acc_ray as acc
 
@@ -133,3 +135,25 @@ def test_a_process_lets_go_of_a_cluster_that_has_gone_before_ray_would_end_it(se
     write("acc-config.yaml", f"llm: {{model: m, base_url: '{server.url}'}}")
     cli("up")
     assert subprocess.check_output([sys.executable, "-c", ATTACHED, ACC], text=True) == "False\nanswer: late\n"
+
+
+def test_the_example_finishes_after_its_cluster_is_killed_half_way(weights, home, monkeypatch):
+    monkeypatch.setenv("ACC_HOME", str(home))
+    command = [sys.executable, ROOT / "examples" / "incidents" / "run.py"]
+    with subprocess.Popen(command) as first:
+        until(home.joinpath("collective-id").exists, timeout=120)
+        team = acc.connect(home=home, attach=False)
+        until(lambda: team.status().tasks.get("completed", 0) >= 5, timeout=200)
+        family = [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    until(lambda: gone(family), timeout=15)
+    assert team.status().tasks["completed"] < 10
+
+    summary = subprocess.check_output(command, text=True)
+    facts = {"Bergen": 4200, "Oslo": 900, "Tromso": 1500, "Trondheim": 700}
+    # The model's words can differ from one processor to the next.
+    assert sum(bool(re.search(f"{shop}.*{cost}", summary)) for shop, cost in facts.items()) >= 3
+    replies = Counter(record.task_id for record in team.events() if record.kind == "model.replied")
+    assert ([count for id, count in replies.items() if "sum-up" not in id], team.verify().ok) == ([1] * 8, True)

@@ -30,8 +30,8 @@ def test_steps_receive_their_parents_outputs_and_fan_out_over_a_list(cast):
     team = cast(WORKER, LISTER, lister=[{"towns": ["Oslo", "Bergen"]}])
     plan = Plan([step("list", role="lister"), step("visit", for_each="list.towns"), step("tell", "visit")])
     result = team.run_plan(plan, "Norway", id="p")
-    assert said(team.scripts["lister"].prompts[0]) == "list\n\nInput:\nNorway"
-    assert result.output == "tell\n\nResult of visit:\n1. visit\n\nItem:\nOslo\n2. visit\n\nItem:\nBergen"
+    assert said(team.scripts["lister"].prompts[0]) == "list\n\nNorway"
+    assert result.output == "tell\n\nResult of visit:\n1. visit\n\nOslo\n2. visit\n\nBergen"
     assert [task.id for task in team.task("p").children()] == ["p/list", "p/visit/0", "p/visit/1", "p/tell"]
     assert (result.usage.steps, result.source, team.verify().ok) == (4, "delegated", True)
     assert team.run_plan(plan, "Norway", id="p") == result

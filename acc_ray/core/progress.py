@@ -77,7 +77,8 @@ class Progress:
             parts["Item"] = items[work.position]
         if len(parts) == 1 and not step.task_description:
             return parts.popitem()[1]
-        sections = (f"{label}:\n{_readable(value)}" for label, value in parts.items())
+        is_plain = [*parts] in (["Input"], ["Item"])  # a small model repeats a label that tells it nothing
+        sections = (f"{label}:\n" * (not is_plain) + _readable(value) for label, value in parts.items())
         return "\n\n".join(filter(None, [step.task_description, *sections]))
 
     @property
