@@ -33,7 +33,9 @@ def up(server, home, request):
 
     def up(*tools, **role):
         name = request.node.name[5:40].replace("[", "")
-        teams.append(acc.start(name, [acc.Role("clerk", tools=tools, **role)], server.model(), home=home))
+        teams.append(
+            acc.start(name, [acc.Role("clerk", tools=tools, **{"memory": False} | role)], server.model(), home=home)
+        )
         return teams[-1]
 
     yield up
@@ -266,3 +268,12 @@ def test_code_that_cannot_be_sent_is_named(up):
 
         with pytest.raises(acc.BadInput, match="stuck cannot be sent"):
             up(stuck)
+
+
+def test_an_idle_agents_process_ends_and_a_plan_brings_it_back(up):
+    team = up(idle_timeout_s=0.5)
+    (before,) = team.agents()
+    until(lambda: not psutil.pid_exists(before.pid))
+    assert team.agents()[0].state == "asleep"
+    plan = acc.Plan([acc.Step("each", role="clerk", for_each=["a", "b"])])
+    assert team.run_plan(plan, timeout=30).output == ["answer: a", "answer: b"]

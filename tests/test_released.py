@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -16,12 +17,14 @@ RELEASED = ROOT / "tests" / "released"
 
 
 @pytest.fixture
-def old(home):
+def old(home, monkeypatch):
     for name, content in json.loads((RELEASED / "format1.json").read_text()).items():
         write(home / name, bytes.fromhex(content))
     with closing(sqlite3.connect(home / "journal.db")) as db:
         db.execute("PRAGMA journal_mode=WAL")
         db.executescript((RELEASED / "format1.sql").read_text())
+    clock, ((ago,),) = time.time, sql(home, "SELECT ? - max(at) FROM events", time.time())
+    monkeypatch.setattr(time, "time", lambda: clock() - ago)  # or its approval would have expired
     return home
 
 

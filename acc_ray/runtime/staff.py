@@ -63,21 +63,21 @@ class Staff:
             return 0
         self._seen, self._look_at = head.seq, now + LOOK_EVERY
         self._read(head.control)
-        awake = self._leases.live().keys()
+        awake, began = self._leases.live().keys(), time.monotonic()
         is_full = not self.idle and self._members.keys() <= awake
         needed = agents_needed(self._roles, {} if is_full else self._journal.load(time.time(), head.control), awake)
         needed |= {name for name, member in self._members.items() if member.kind != "agent"} | self._summoned
         sleepers, self.idle, self._summoned = self.idle - needed, set(), set()
         missing = self._members.keys() & (needed | self._leases.taken() | self._missing.keys()) - awake
         self._missing = {name: self._missing.get(name, (now, now)) for name in missing}
-        counted = time.monotonic() - now
+        counted = time.monotonic() - began
         hung = {name for name, (since, _) in self._missing.items() if now - since > PATIENCE}
         await asyncio.gather(self._dismiss(hung, 0), self._dismiss(sleepers, DRAIN))
         for name, (since, due) in self._missing.items():
             if name in hung or now >= due:
                 self._missing[name] = now if name in hung else since, now + ASK_AGAIN
                 await self._host.ensure(self._members[name], wait=False)
-        return 20 * counted
+        return min(10 * counted, LOOK_EVERY)
 
     def _read(self, version: int) -> None:
         if version != self._version:

@@ -3,7 +3,7 @@ role_definition:
   persona: formal
   seed_context: |
     Judge by the obligations that you are given, or name those that you assume.
-    For each gap, quote the evidence and give a remedy. If the material does not say, it is unclear, not compliant.
+    For each gap, quote the evidence and give a remedy. An obligation of which the material says nothing is a gap.
   task_types: [compliance, audit]
   output:
     type: object
@@ -19,6 +19,5 @@ role_definition:
             remedy: {type: string, maxLength: 300}
           required: [obligation, evidence, remedy]
           additionalProperties: false
-      status: {enum: [compliant, not_compliant, unclear]}
-    required: [gaps, status]
+    required: [gaps]
     additionalProperties: false
