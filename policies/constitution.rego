@@ -117,7 +117,7 @@ within_budget(measure) if {
 denials contains "B-tree" if {
 	input.kind == "input"
 	some amount in input.left
-	not amount > 0
+	not is_positive(amount)
 }
 
 denials contains "B-timeout" if {
@@ -134,7 +134,12 @@ denials contains "A-cycle" if {
 
 denials contains "A-hops" if {
 	tool.hands_on
-	object.get(input, "hops", 0) < 1
+	not is_positive(object.get(input, "hops", 0))
+}
+
+is_positive(amount) if {
+	is_number(amount)
+	amount > 0
 }
 
 # Category C. A rule fires unless one of its tests is shown to fail, so a field that is missing,

@@ -53,7 +53,6 @@ def test_accs_files_load_as_they_are_and_what_has_no_effect_is_listed():
         "operator_mode",
         "signaling.backend",
         "signaling.nats_url",
-        "task_types",
     ]
 
 

@@ -70,10 +70,10 @@ def test_the_first_roles_hop_limit_holds_for_all_below_it(cast):
 
 def test_a_heavy_child_cannot_spend_past_its_parents_budget(cast):
     heavy = EXPERT.but(purpose="Think hard. " * 400)
-    team = cast(CLERK.but(budget=acc.Budget(tokens=100)), heavy, clerk=asks("expert"))
-    result = ending(team)
-    assert (result.reason, "expert ended as blocked (B-tree)" in result.tool_calls[0].result) == ("B-tree", True)
-    assert (team.scripts["expert"].prompts, result.usage.total_tokens <= 100) == ([], True)
+    team = cast(CLERK.but(budget=acc.Budget(tokens=400)), heavy, clerk=asks("expert"))
+    result = team.run("clerk", "go")
+    assert "expert ended as blocked (B-tree)" in result.output
+    assert (team.scripts["expert"].prompts, result.usage.total_tokens <= 400) == ([], True)
 
 
 def test_children_side_by_side_split_what_is_left_and_keep_it_across_a_crash(cast, shop):

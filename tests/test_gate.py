@@ -20,6 +20,7 @@ from acc_ray.governance import wasm
 from acc_ray.governance.gate import Gate, gate_data, gate_input
 from acc_ray.governance.wasm import Instance, Policy, PolicyError
 from acc_ray.testing import call
+from acc_ray.tools.builtin.team import ask_spec
 
 POLICY = Policy.load()
 FIELDS = {"properties": {"x": {}}}
@@ -159,12 +160,22 @@ def test_decisions_made_together_are_those_made_alone(many):
     assert gate.decide_all(inputs) == [gate.decide_all([each])[0] for each in inputs]
 
 
-@pytest.mark.parametrize("field", question(role(), "read").__struct_fields__)
+@pytest.mark.parametrize("field", msgspec.to_builtins(question(role(), "read")))
 def test_a_missing_or_mistyped_field_is_a_denial(field):
     good = msgspec.to_builtins(question(role(), "read"))
     inputs = [{name: value for name, value in good.items() if name != field}, good | {field: [1]}]
     lines = Instance(POLICY, gate_data(role(), False)).evaluate("acc/decision", [*inputs, good]).splitlines()
     assert [json.loads(line)[0]["result"]["verdict"] for line in lines] == ["deny", "deny", "allow"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "rules"),
+    [({}, []), ({"cycle": None}, ["A-cycle"]), ({"hops": None}, ["A-hops"]), ({"hops": "1"}, ["A-hops"])],
+)
+def test_handing_on_needs_word_that_it_is_no_cycle_and_not_too_far(changes, rules):
+    asker = PinnedRole("clerk", tools=[ask_spec("expert", "")])
+    given = msgspec.structs.replace(question(asker, "ask_expert"), **changes)
+    assert [*Gate(POLICY, asker, Control()).decide_all([given])[0].rule_ids] == rules
 
 
 def test_a_large_input_is_judged_and_one_that_breaks_the_gate_denies_only_itself():

@@ -164,13 +164,14 @@ def test_an_overflow_shrinks_the_prompt_once_and_never_resends_it_unchanged(star
     assert len(model.prompts) == 7
 
 
-def test_a_known_window_counts_schemas_and_reply_room_and_drops_the_oldest_turns(start):
+def test_a_known_window_counts_schemas_and_reply_room_and_compacts_the_oldest_turns(start):
     model = ScriptedModel(lambda prompt: "ok")
     small = acc.Model("openai_compat", model="m", base_url="http://m.invalid", context_window=1000, max_tokens=200)
     chat = start(returning("x", description="d" * 600), on=model, model=small).session("clerk")
     for turn in range(6):
         chat.run(f"{turn} " + "y" * 500)
-    assert [m["content"][0] for m in model.prompts[-1].messages if m["role"] == "user"] == ["3", "4", "5"]
+    digest, *whole = [m["content"] for m in model.prompts[-1].messages if m["role"] == "user"]
+    assert ([text[0] for text in whole], '{"user":"0 yyy' in digest) == (["4", "5"], True)
 
 
 def test_a_session_remembers_its_own_principals_turns_only(start):

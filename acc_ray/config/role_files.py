@@ -71,7 +71,7 @@ class _RoleFile(Role):
         from_acc = {
             "mode": self.default_operating_mode or "AUTO",
             "memory": self.memory_retrieval is not False,
-            "delegates": [EVERY_ROLE] * self.can_route,
+            "delegates": (EVERY_ROLE,) * self.can_route,
             "budget": {name: limit for name, limit in budget.items() if limit},
             "setpoints": {"rate_limit_rpm": rate},
         }
