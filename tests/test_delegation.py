@@ -236,3 +236,62 @@ def test_reported_tokens_count_against_the_share(cast, shop):
     )
     assert ending(team).reason == "B-tokens"
     assert team.scripts["expert"].prompts[0].max_tokens < 1000
+
+
+def test_a_parent_that_fails_leaves_no_child_to_act(cast, shop):
+    both = [call("refund", order="A"), call("ask_expert", task="pay")]
+    expert = EXPERT.but(tools=shop.tools(risk="high"))
+    team = cast(CLERK.but(tools=shop.tools(risk="high")), expert, clerk=[both], expert=[call("refund", order="B")])
+    task = waiting(team).task
+    until(lambda: len(team.decisions()) == 2)
+    shop.hang = True
+    team.approve(next(each for each in team.decisions() if each.task_id == task.id))
+    until(lambda: shop.refunds)
+    team.crash()
+    team.resolve(until(lambda: [each for each in team.decisions() if each.kind == "in_doubt"])[0], "fail")
+    until(lambda: team.status().tasks == {"failed": 1, "cancelled": 1})
+    assert team.decisions() == []
+
+
+def test_a_cancel_spares_a_tree_whose_ids_only_begin_alike(cast):
+    team = cast(CLERK, EXPERT, clerk=asks("expert"), expert=never)
+    first, other = (team.submit("clerk", "go", id=id) for id in ("order", "order/refund"))
+    until(lambda: len(team.scripts["expert"].prompts) == 2)
+    first.cancel()
+    assert other.children()[0].state == "running"
+
+
+def test_a_route_does_not_skip_a_required_tool(cast, shop):
+    team = cast(CLERK.but(tools=shop.tools(), require=["lookup"]), EXPERT, clerk=lambda prompt: "[ROUTE:expert:why]")
+    assert ending(team).state == "failed"
+
+
+def test_a_delegate_and_a_reviewer_read_no_more_personal_data_than_the_role(cast):
+    careful = CLERK.but(pii=acc.Pii(input="redact"), reviewer="critic")
+    team = cast(careful, EXPERT, acc.Role("critic"), clerk=["[ROUTE:expert:why]"], critic=["GOOD"])
+    team.run("clerk", "Mail zelda@example.com")
+    assert ["<EMAIL>" in said(team.scripts[role].prompts[0]) for role in ("expert", "critic")] == [True, True]
+    assert "zelda" not in said(team.scripts["critic"].prompts[0])
+
+
+def test_a_parent_outlasts_a_lapse_of_the_clusters_lease(cast, monkeypatch):
+    monkeypatch.setattr("acc_ray.runtime.watcher.GRACE", 0)
+    monkeypatch.setattr("acc_ray.runtime.watcher.holder_of", lambda journal: None)
+    slow = EXPERT.but(max_parallel_tasks=1)
+    team = cast(
+        CLERK,
+        slow,
+        clerk=[[call("ask_expert", task=t) for t in "ab"], "Done."],
+        expert=lambda p: asyncio.sleep(0.7, "ok"),
+    )
+    assert team.run("clerk", "go").output == "Done."
+
+
+def test_forgetting_reaches_a_child_that_was_handed_the_text_in_a_later_or_resumed_turn(cast, home):
+    script = ["Noted.", call("ask_expert", task="Check card 4242424242"), "Checked."]
+    team = cast(CLERK, EXPERT, clerk=script, expert=["Fine."])
+    chat = team.session("clerk")
+    first = chat.run("My card is 4242424242")
+    chat.resume().run("Check it.")
+    team.forget(task=first)
+    assert b"4242424242" not in on_disk(home)

@@ -206,3 +206,14 @@ def test_the_command_runs_a_plan_in_accs_format(server):
     assert len(server.requests) == 2
     write("plan.yaml", "steps: [{step_id: a, role: analist}]")
     assert "Did you mean 'analyst'" in cli("plan", "validate", "plan.yaml", code=2).stderr
+
+
+@pytest.mark.parametrize("limit", [0, 100_000])
+def test_a_step_has_its_roles_budget_once(cast, limit):
+    costly = Reply(calls=(call("ask_worker", task="go"),), input_tokens=400, output_tokens=1)
+    boss = acc.Role(
+        "boss", delegates=["worker"], budget=acc.Budget(tokens=1000), setpoints=acc.Setpoints(max_repeats=99)
+    )
+    with pytest.raises(acc.TaskError) as ended:
+        cast(boss, WORKER, boss=lambda prompt: costly).run_plan(Plan([step("a", role="boss")], max_run_tokens=limit))
+    assert ended.value.result.usage.total_tokens < 1400

@@ -66,9 +66,10 @@ def test_a_bad_time_is_refused(given):
 
 
 def test_an_objective_is_pursued_in_one_session_until_it_is_met(cast):
-    team = cast(CLERK, clerk=["Half way.", "I will say [DONE] later.", "All tidy. [DONE]"])
+    team = cast(CLERK, clerk=["Half way.", "I have not finished, so I will not say [DONE].", "All tidy. [DONE]"])
     result = team.objective("Tidy up.", role="clerk", every=0.05).result(20)
     assert (result.output, result.usage.steps) == ("All tidy. [DONE]", 3)
+    assert team.forget(task=f"{result.task_id}/3").derived == [result.task_id]
     assert "Half way." in str(team.scripts["clerk"].prompts[-1].messages)
 
 

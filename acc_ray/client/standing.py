@@ -137,13 +137,17 @@ def establish(channel: Channel, request: ev.Request, standing: ev.Standing) -> S
     journal, request = channel.journal, masked(replace(request, standing=standing, batch=BATCH))
     if not channel.role(request.role).replicas:
         raise BadInput(f"Role {request.role!r} has no agents. Raise its replicas.")
-    old = _newest(channel, standing.kind).get(standing.name)
-    if old and old.request == request and not old.cancelled_by:
-        return StandingTask(channel, old.id)
-    task_id = f"{standing.kind}:{standing.name}:{new_id()[-6:]}"
-    # One commit, so that there are never two, nor none. A run under way is cancelled with its parent.
-    ended = cancellations(journal, journal.task_rows([old.id]), operator_name(None)) if old else []
-    journal.commit(channel.key, [*ended, Write(task_id, [ev.TaskAccepted(request, headless=channel.headless)])], False)
+    with journal.home.starting():
+        old = _newest(channel, standing.kind).get(standing.name)
+        if old and old.request == request and not old.cancelled_by and old.state != "failed":
+            return StandingTask(channel, old.id)
+        task_id, accepted = (
+            f"{standing.kind}:{standing.name}:{new_id()[-8:]}",
+            ev.TaskAccepted(request, headless=channel.headless),
+        )
+        # One commit, so that there are never two, nor none. A run under way is cancelled with its parent.
+        ended = cancellations(journal, journal.task_rows([old.id]), operator_name(None)) if old else []
+        journal.commit(channel.key, [*ended, Write(task_id, [accepted])], patient=False)
     return StandingTask(channel, task_id)
 
 

@@ -1,15 +1,11 @@
 """One budget for a tree of tasks: a parent sets a share aside for each child, and gets back what is left of it."""
 
-from acc_ray.core.events import Share, Usage
+from acc_ray.core.events import Share
 from acc_ray.core.roles import PinnedRole
-from acc_ray.core.task import TaskState
+from acc_ray.core.task import TaskState, cost
 
 SPENT = "B-tree"
 NO_LIMIT = 10**15
-
-
-def cost(usage: Usage) -> Share:
-    return Share(usage.steps, usage.total_tokens, round(usage.seconds * 1000))
 
 
 def left_of(task: TaskState, role: PinnedRole) -> Share:

@@ -443,6 +443,7 @@ class FeedbackGiven(_Event, frozen=True, tag="feedback.given"):
 class TaskRetried(_Event, frozen=True, tag="task.retried"):
     by: str
     share: Share | None = None  # a new one, from its plan
+    tops_up: bool = False  # that share is in addition to what it has spent, and nothing else is renewed
 
 
 ControlEvent = (

@@ -1,5 +1,6 @@
 """Schedules and objectives: tasks that wait on a timer, and have one child for each run."""
 
+import re
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
@@ -11,7 +12,10 @@ from acc_ray.core.values import Json, as_text
 
 SCHEDULED = "scheduled"  # why such a task waits
 DONE = "[DONE]"
-_PURSUE = "You have a standing objective:\n{}\n\nTake the next step and report it. Once it is met, end with " + DONE
+_SAYS_DONE = re.compile(r"(?:^|[\n.!:])[ *`]*\[DONE\][\s.*`]*\Z")  # as a sentence of its own
+_PURSUE = (
+    "You have a standing objective:\n{}\n\nTake the next step and report it. Once it is met, add a last line: " + DONE
+)
 
 
 def is_standing(task_id: str) -> bool:
@@ -34,4 +38,4 @@ def run_request(task_id: str, request: ev.Request) -> ev.Request:
 
 
 def says_done(output: Json) -> bool:
-    return isinstance(output, str) and output.rstrip(" \n.*`").endswith(DONE)
+    return isinstance(output, str) and _SAYS_DONE.search(output[-200:]) is not None

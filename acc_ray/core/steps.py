@@ -59,7 +59,7 @@ def next_step(task: TaskState, role: PinnedRole, now: float) -> Step:
     if task.questions and (step := _wait(task) or _refusal(task, role)):
         return step
     if turn and not turn.rejected and (not turn.calls or turn.is_routed):
-        return _revision(task, role) or (Deliver(turn.calls[0].text) if turn.calls else _check_answer(task, role))
+        return _revision(task, role) or _check_answer(task, role)
     return _out_of_repairs(task, role) or CallModel()
 
 
@@ -226,7 +226,9 @@ def _check_answer(task: TaskState, role: PinnedRole) -> Step:
     turn = task.turns[-1]
     if turn.truncated:
         return (ev.OutputRejected("truncated", "Your reply was cut off at the token limit. Answer more briefly."),)
-    text, tags = strip_invented(turn.text, as_text(task.request.input)) if watches_markup(role) else (turn.text, [])
+    text, tags = turn.calls[0].text if turn.is_routed else turn.text, list[str]()
+    if watches_markup(role):
+        text, tags = strip_invented(text, as_text(task.request.input))
     markup = f"tool-call markup (<{'>, <'.join(tags)}>) for which no tool ran" if tags else ""
     if markup and role.invented_calls == "block":
         return end(task, role, "blocked", "invented_call", f"The answer held {markup}.")

@@ -183,6 +183,8 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, questions=task.questions | answered)
         case ev.CancelRequested():
             return replace(task, cancelled_by=event.by)
+        case ev.TaskRetried(tops_up=True, share=ev.Share() as more):
+            return replace(task, ended=None, share=more + cost(task.spent))
         case ev.TaskRetried():
             task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
             return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
@@ -192,6 +194,10 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             raise AssertionError("a task is accepted once")
         case _:
             assert_never(event)
+
+
+def cost(usage: ev.Usage) -> ev.Share:
+    return ev.Share(usage.steps, usage.total_tokens, round(usage.seconds * 1000))
 
 
 def joined(*taints: Iterable[str]) -> tuple[str, ...]:

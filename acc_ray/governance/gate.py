@@ -7,13 +7,13 @@ import msgspec
 from msgspec.structs import astuple
 
 from acc_ray.core import events as ev
-from acc_ray.core.budgets import SPENT, cost, share_of
+from acc_ray.core.budgets import SPENT, share_of
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action
 from acc_ray.core.errors import BadInput
 from acc_ray.core.hosts import is_listed
 from acc_ray.core.roles import READ_RESULT, RUN_PLAN, PinnedRole
-from acc_ray.core.task import TaskState
+from acc_ray.core.task import TaskState, cost
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.wasm import Instance, Policy
 

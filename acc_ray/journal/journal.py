@@ -147,7 +147,12 @@ class Journal:
     def below(self, task_id: str, only_open: bool = False) -> list[TaskRow]:
         """Its descendants, each after its parent."""
         where = f"id > ? AND id < ? {'AND ended_at IS NULL' * only_open} ORDER BY seq"
-        return [row for row in self._task_rows(where, [f"{task_id}/", f"{task_id}0"]) if row.parent]
+        inside, found = {task_id}, []
+        for row in self._task_rows(where, [f"{task_id}/", f"{task_id}0"]):  # a caller's ids may begin so too
+            if row.parent and (row.parent in inside or any(above.id == task_id for above in self.above(row))):
+                inside.add(row.id)
+                found.append(row)
+        return found
 
     def parents(self) -> dict[str, str]:
         """Of every task that has one."""
@@ -260,8 +265,9 @@ class Journal:
 
     def _since_last_run(self, task_id: str, until: int) -> list[ev.Record]:
         """So that a schedule loads as quickly after years."""
-        sql = "SELECT seq FROM events WHERE task = ? AND kind = 'run.due' AND seq <= ? ORDER BY seq DESC LIMIT 1"
-        since = next((row[0] for row in self.db.query(sql, [task_id, until])), 0)
+        sql, since = "SELECT seq FROM events WHERE task = ? AND kind = ? AND seq <= ? ORDER BY seq DESC LIMIT 1", until
+        for kind in ("run.due", "task.claimed"):
+            since = next((row[0] for row in self.db.query(sql, [task_id, kind, since])), 0)
         first = self._records("WHERE task = ? ORDER BY seq LIMIT 1", [task_id]) if since else []
         return first + self._records("WHERE task = ? AND seq >= ? AND seq <= ? ORDER BY seq", [task_id, since, until])
 

@@ -106,6 +106,7 @@ class Search:
         self._trees: set[str] = set()  # the first tasks of those in which something was found
         self._parent_of = journal.parents()
         self._parents, self._named, self._answers = {*self._parent_of.values()}, set[str](), list[str]()
+        self._erased, self._objectives = set[str](), set[str]()  # one that is met repeats its last run's answer
         self._label_only = {name for name in control.roles if is_closed(control.role(name).output)}
         for record in self._in_order():
             if isinstance(record, tuple):
@@ -119,7 +120,7 @@ class Search:
                 self._judge_task(seq, task)
 
     def _line_of(self, task_id: str) -> list[str]:
-        """The task and its ancestors. A schedule or an objective is none, since it holds nothing of its runs."""
+        """The task and its ancestors. Standing work counts as none, since it passes nothing from run to run."""
         parent = self._parent_of.get(task_id)
         return [task_id, *(self._line_of(parent) if parent and not is_standing(parent) else ())]
 
@@ -137,13 +138,15 @@ class Search:
 
     def _judge_task(self, seq: int, task: TaskState) -> None:
         request, found, wanted = task.request, self.found, self._wanted
+        if (request.role, request.principal, task.accepted.continues) in self._sessions:
+            self._sessions.add((request.role, request.principal, request.session))
         if seq in self._ids or task.id in found.still_open:
             return
         has_recalled = bool(task.recalled and self._ids.intersection(hit.id for hit in task.recalled.hits))
         is_tainted = wanted.taints(task.taint) or bool(has_recalled and task.recalled and task.recalled.taint)
         is_named = task.id in wanted.tasks or seq in wanted.ids or wanted.covers(request.principal, is_tainted)
         is_named, line = is_named or task.parent in self._named, self._line_of(task.id)
-        is_related = line[-1] in self._trees
+        is_related = line[-1] in self._trees or (task.ended and task.id in self._objectives)
         if not (is_named or has_recalled or is_related or self._could_see(task)):
             return
         repeats = self.quotes.stand_in(self._produced(task), but_for=words_of(request.input))
@@ -152,8 +155,10 @@ class Search:
         elif task.ended is None or any(row.ended_at is None for row in self._journal.task_rows(line[1:])):
             found.still_open.append(task.id)
         else:
+            self._erased.add(task.id)
             self._named.update([task.id] if is_named else [])
             self._trees.update(line[-1:] if task.parent or task.id in self._parents else ())
+            self._objectives.update([task.parent] if task.parent and is_standing(task.parent) else [])
             self._answers += [as_text(task.ended.output)] if task.parent and task.ended.output is not None else []
             (found.tasks if is_named else found.derived).append(task.id)
             self._ids.add(seq)
@@ -174,7 +179,7 @@ class Search:
         texts = [as_text(value) for value in given if value is not None] + [state.text for state in task.calls()]
         passed_on = (answer for answer in self._answers if len(answer) >= SHORT_ANSWER)
         is_copied = any(answer in text or as_text([answer])[2:-2] in text for answer in passed_on for text in texts)
-        return is_copied or (task.parent is None and self.quotes.stand_in(texts))
+        return is_copied or ((task.parent is None or task.parent in self._erased) and self.quotes.stand_in(texts))
 
     def _could_see(self, task: TaskState) -> bool:
         role, principal, session = task.request.role, task.request.principal, task.request.session

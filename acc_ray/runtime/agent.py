@@ -14,6 +14,7 @@ from acc_ray.core.keys import ARBITER
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.steps import end, recoveries_before_isolation
 from acc_ray.core.task import TaskState
+from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.schema import TaskRow
@@ -138,7 +139,8 @@ class Agent:
             if row.owner and row.recoveries >= recoveries_before_isolation(task):
                 detail = "Its agent kept dying on it, the last time with no other task running."
                 ending = end(task, self._desk.kit.role, "failed", "crash_loop", detail)
-                await writer.write(Write(row.id, ending, self._me))
+                orphans = cancellations(self._journal, self._journal.below(row.id, only_open=True), row.id)
+                await asyncio.gather(*map(writer.write, [*orphans, Write(row.id, ending, self._me)]))
             else:
                 await self._run(task, control)
         except JournalDamaged as error:

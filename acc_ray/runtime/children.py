@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import BadInput
+from acc_ray.core.pii import redact
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import PinnedRole, narrower
 from acc_ray.core.task import TaskState, joined
+from acc_ray.core.values import map_text
 from acc_ray.journal.cancelling import cancellations
 from acc_ray.runtime.desk import Desk
 from acc_ray.runtime.intake import Submission
@@ -35,6 +37,8 @@ def child_of(
 
 def handed_on(task: TaskState, role: PinnedRole, name: str, request: ev.Request, share: ev.Share) -> Submission:
     """Of a task that its role works on, which is one hop."""
+    if role.pii.input == "redact":  # another model reads no more than the role's own
+        request = replace(request, input=map_text(lambda text: redact(text, role.pii.kinds), request.input))
     child = child_of(task, name, request, share)
     assert child.lineage
     lineage = replace(child.lineage, path=(*task.path, role.name), hops=task.hops(role.setpoints.max_hops) - 1)
@@ -42,11 +46,14 @@ def handed_on(task: TaskState, role: PinnedRole, name: str, request: ev.Request,
 
 
 async def see_through(desk: Desk, child: Submission) -> Result:
-    """Until it has ended or needs a person. One that cannot begin has failed."""
+    """Until it has ended or needs a person, or unless it is waited for, has begun. One that cannot has failed."""
     try:
         if not (role := desk.role(child.request.role)).replicas:
             raise BadInput(f"Role {role.name!r} has no agents. Raise its replicas.")
-        return await desk.dispatcher.run(child, role)
+        if child.wait:
+            return await desk.dispatcher.run(child, role)
+        await desk.dispatcher.submit(child, role)
+        return result_of(desk.journal.task(child.task_id))
     except BadInput as error:
         return never_began(child.task_id, "not_started", str(error))
 

@@ -1,6 +1,7 @@
 """Conducting a plan: start each step once it is ready and there is room and budget for it."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -9,13 +10,13 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core import steps
-from acc_ray.core.budgets import NO_LIMIT, SPENT, cost, held_by, pool_of
+from acc_ray.core.budgets import NO_LIMIT, SPENT, held_by, pool_of
 from acc_ray.core.decisions import Action
 from acc_ray.core.errors import BadInput, NotFound, Refused
 from acc_ray.core.plans import Plan
 from acc_ray.core.progress import Progress, Work
 from acc_ray.core.results import Result, result_of
-from acc_ray.core.task import TaskState, joined
+from acc_ray.core.task import TaskState, cost, joined
 from acc_ray.core.values import checked_input
 from acc_ray.journal.commit import Write
 from acc_ray.runtime import children
@@ -60,7 +61,7 @@ async def conduct(owned: Owned) -> None:
 class Conductor:
     def __init__(self, owned: Owned) -> None:
         self._task, self._desk, journal = owned.task, owned.desk, owned.desk.journal
-        plan = Plan(**self._task.request.plan or {})
+        self._began, plan = time.monotonic(), Plan(**self._task.request.plan or {})
         self.progress = Progress(plan, self._task.request.input)
         self.ran_out = False
         rows = [row for row in journal.below(self._task.id) if row.parent == self._task.id]
@@ -83,13 +84,20 @@ class Conductor:
     async def run(self) -> list[Result]:
         """Returns the children that need a person, once nothing else can be done."""
         try:
-            while True:
-                self._start_what_can()
-                if not self._running.total() and self._finished.empty():
-                    return [*self._waiting.values()]
-                self._take(*await self._finished.get())
+            self._start_what_can()
+            # A large plan is slow to load, so it stays a while for the next approval before it leaves.
+            patience = 10 * (time.monotonic() - self._began) if self._begun else 0
+            while self._running.total() or self._waiting:
+                try:
+                    async with asyncio.timeout(None if self._running.total() else patience):
+                        finished = await self._finished.get()
+                except TimeoutError:
+                    break
+                self._take(*finished)
                 while not self._finished.empty():
                     self._take(*self._finished.get_nowait())
+                self._start_what_can()
+            return [*self._waiting.values()]
         finally:
             for job in self._jobs:
                 job.cancel()
@@ -126,7 +134,9 @@ class Conductor:
     def _can_afford(self) -> bool:
         """With less than that, it waits for what the others will give back."""
         free = self._free
-        return not free or free.at_least(LEAST_SHARE) == free or not (self._running.total() or self._waiting)
+        if not free or free.at_least(LEAST_SHARE) == free:
+            return True
+        return not self._running.total() and not (self._waiting and free.is_spent)
 
     def _share(self) -> ev.Share | None:
         sharers = 1 + sum(map(len, self._queues.values()))
@@ -154,7 +164,9 @@ class Conductor:
 
     async def _reopened(self, child_id: str, share: ev.Share | None) -> Result:
         with suppress(Refused):  # a person was quicker
-            await self._desk.writer.write(Write(child_id, [ev.TaskRetried(self._task.id, share)]))
+            await self._desk.writer.write(
+                Write(child_id, [ev.TaskRetried(self._task.id, share, child_id in self._fed)])
+            )
         return await self._desk.dispatcher.watcher.settled(child_id, patient=False)
 
     def _follow(self, work: Work, outcome: Awaitable[Result], counts: bool = True) -> None:
@@ -175,10 +187,10 @@ class Conductor:
         return self._settle(work, result)
 
     def _settle(self, work: Work, result: Result) -> None:
-        if result.reason == SPENT and result.task_id not in self._fed:
+        if result.reason == SPENT and self._free and result.task_id not in self._fed:
             self._fed.add(result.task_id)
             return self._starved.append(work)
-        self.ran_out |= result.reason == SPENT
+        self.ran_out |= result.reason == SPENT and self._free is not None
         return self.progress.settle(work, result)
 
     def _hold(self, child_id: str, amount: ev.Share) -> None:

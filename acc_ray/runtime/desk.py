@@ -78,7 +78,7 @@ class Desk:
     ) -> None:
         self.may_linger, self.lingering = host.may_linger, host.lingering
         self.intake = Intake(journal, lambda: writer)
-        self.dispatcher = Dispatcher(journal, self.intake, host.call)
+        self.dispatcher = Dispatcher(journal, self.intake, host.call, in_actor=True)
         self._roles: dict[str, PinnedRole] = {}
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
         self.halted = False

@@ -16,9 +16,9 @@ AWAKE_FRESH_FOR = 0.25
 
 
 class Dispatcher:
-    def __init__(self, journal: Journal, intake: Intake, call: Call | None) -> None:
+    def __init__(self, journal: Journal, intake: Intake, call: Call | None, in_actor: bool = False) -> None:
         self._journal, self._intake, self._call = journal, intake, call
-        self.watcher = Watcher(journal)
+        self.watcher = Watcher(journal, in_actor)
         self._links: dict[str, Link] = {}
         self._awake: tuple[float, set[str]] = (0, set())
 

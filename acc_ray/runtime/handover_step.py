@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import held_by, left_of
-from acc_ray.core.results import Result
+from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import RUN_PLAN
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import as_text
@@ -24,14 +26,15 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
     begun = children.existing(owned, ids)
     free = left_of(task, kit.role) - OWN_ANSWER - sum(map(held_by, begun.values()), ev.Share())
     share = free // max(len(calls) - len(begun), 1)
+    waits_here = not task.pending  # the answer to a question of its own would not reach it here
 
     async def outcome(state: CallState, child_id: str) -> Result:
         if child_id in begun:
-            return await children.rejoin(owned.desk, begun[child_id])
+            return await children.rejoin(owned.desk, begun[child_id]) if waits_here else result_of(begun[child_id])
         if task.cancelled_by:
             return children.never_began(child_id, "cancelled", "")
         child = children.handed_on(task, kit.role, state.call.id, _request(task, state), share)
-        return await children.see_through(owned.desk, child)
+        return await children.see_through(owned.desk, replace(child, wait=waits_here))
 
     results = await children.linger(owned, lambda: asyncio.gather(*map(outcome, calls, ids)))
     if results is None:

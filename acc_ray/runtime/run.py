@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.errors import Fenced, JournalError, Refused
+from acc_ray.core.reviews import reviewer_of
 from acc_ray.core.task import TaskState
 from acc_ray.governance.secrets import mask
 from acc_ray.runtime.answer_step import deliver
@@ -45,11 +46,15 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             log.exception("Task %s failed inside the runtime", owned.task.id)
             detail = mask(f"{type(error).__name__}: {error}").encode(errors="replace").decode()
             await owned.commit(steps.end(owned.task, owned.desk.kit.role, "failed", "internal_error", detail))
-            await cancel_children(owned, owned.task.id)
+    if owned.task.state in ("failed", "blocked"):
+        await cancel_children(owned, owned.task.id)
 
 
 async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> None:
-    kit = owned.desk.kit
+    kit, task = owned.desk.kit, owned.task
+    is_in_review = task.turns and reviewer_of(task, kit.role) and not any(call.open for call in task.calls())
+    if task.cancelled_by and is_in_review and await cancel_children(owned, task.cancelled_by):
+        return
     match steps.next_step(owned.task, kit.role, time.time()):
         case tuple(events):
             await owned.commit(events)

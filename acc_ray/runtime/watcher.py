@@ -44,8 +44,9 @@ class Liveness:
 
 
 class Watcher:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+    def __init__(self, journal: Journal, in_actor: bool) -> None:
+        """An actor is itself proof that the collective runs, even if an outage of the journal lets its lease lapse."""
+        self._journal, self._in_actor = journal, in_actor
         self._waiting: dict[str, dict[asyncio.Future[Result], bool]] = defaultdict(dict)
         self._polling: asyncio.Task[None] | None = None
         self._seen = 0
@@ -74,7 +75,8 @@ class Watcher:
         while self._waiting:
             try:
                 self._look()
-                liveness.check()
+                if not self._in_actor:
+                    liveness.check()
             except AccError as error:
                 self.fail(error)
             await asyncio.sleep(POLL)
