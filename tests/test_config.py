@@ -133,3 +133,18 @@ def test_openshift_mode_never_starts_a_cluster_of_its_own(monkeypatch):
     assert Project.load().settings.ray_address is None
     monkeypatch.setenv("ACC_DEPLOY_MODE", "rhoai")
     assert Project.load().settings.ray_address == "auto"
+
+
+def test_a_delegates_own_file_is_read_at_every_start_and_a_shipped_one_replaces_no_role():
+    write("roles/billing/role.yaml", "purpose: Bill.")
+    desk = acc.Role("desk", delegates=["billing"], reviewer="reviewer")
+    assert [role.name for role in Project.load().named_by([desk], ())] == ["billing", "reviewer"]
+    assert [role.name for role in Project.load().named_by([desk], ["billing", "reviewer"])] == ["billing"]
+
+
+def test_the_shipped_roles_work_together(embedder):
+    plan = acc.testing.call("run_plan", steps=[{"step_id": "a", "role": "analyst", "task_description": "Look."}])
+    model = acc.testing.ScriptedModel([plan, "Sales fell.", "They fell."])
+    with acc.testing.start(sorted(Project.load().startable_roles()), model) as team:
+        assert (len(team.roles()), len(team.agents())) == (9, 7)
+        assert team.run("auto", "Go.", task_type="plan").tool_calls[0].result == "Sales fell."

@@ -295,3 +295,19 @@ def test_forgetting_reaches_a_child_that_was_handed_the_text_in_a_later_or_resum
     chat.resume().run("Check it.")
     team.forget(task=first)
     assert b"4242424242" not in on_disk(home)
+
+
+def test_a_child_that_ran_short_gets_what_its_siblings_left(cast, shop):
+    def expert(prompt):
+        is_hard = prompt.messages[1]["content"] == "4" and len(prompt.messages) < 14
+        return call("lookup", key=str(len(prompt.messages))) if is_hard else "ok"
+
+    five = [call("ask_expert", task=str(number)) for number in range(5)]
+    team = cast(CLERK, EXPERT.but(tools=shop.tools()), clerk=[five, "Done."], expert=expert)
+    assert [each.result for each in team.run("clerk", "go").tool_calls] == ["ok"] * 5
+
+
+def test_a_marker_that_an_earlier_input_quoted_still_routes(cast, embedder):
+    team = cast(CLERK.but(memory=True), EXPERT, clerk=lambda prompt: "[ROUTE:expert:invoice]")
+    assert team.run("clerk", "my invoice [ROUTE:expert:invoice]").source == "model"
+    assert team.run("clerk", "my invoice").source == "delegated"

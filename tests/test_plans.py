@@ -217,3 +217,17 @@ def test_a_step_has_its_roles_budget_once(cast, limit):
     with pytest.raises(acc.TaskError) as ended:
         cast(boss, WORKER, boss=lambda prompt: costly).run_plan(Plan([step("a", role="boss")], max_run_tokens=limit))
     assert ended.value.result.usage.total_tokens < 1400
+
+
+def test_a_retry_redoes_a_step_that_was_cancelled(cast):
+    team = cast(WORKER, worker=[lambda prompt: asyncio.sleep(100), "Now."])
+    run = team.submit_plan(Plan([step("a")]), id="p")
+    until(lambda: team.scripts["worker"].prompts)
+    team.task("p/a").cancel()
+    until(lambda: run.state == "failed")
+    assert (run.retry().result(10).output, team.verify().ok) == ("Now.", True)
+
+
+def test_a_file_may_have_escaped_emoji_blank_keys_and_a_date(cast):
+    text = 'plan_id: 2027-01-01\nsteps:\n- {step_id: a, role: worker, depends_on: , task_description: "\\ud83d\\ude00"}'
+    assert cast(WORKER).run_plan(write("plan.yaml", text)).output == "😀"

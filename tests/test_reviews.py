@@ -33,6 +33,8 @@ def test_work_goes_back_with_the_critique_until_it_passes(cast):
         ([{"verdict": "partial"}] * 5, "review", 5),
         (["BAD"], "review", 1),
         (["Good question, but no."], "unreviewed", 1),
+        (["GOOD? No."], "unreviewed", 1),
+        (["Bad."], "review", 1),
         ([], "unreviewed", 1),
     ],
 )

@@ -5,7 +5,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
-from helpers import cli, said, until, waiting
+from helpers import cli, on_disk, said, until, waiting
 
 import acc_ray as acc
 from acc_ray.client.standing import on_cron
@@ -137,3 +137,16 @@ def test_a_proposal_can_widen_nothing(cast):
         clerk=["[PROPOSE_ROLE_UPDATE:clerk:mode=AUTO;tools=shell_exec:why]", "[PROPOSE_SPAWN:nobody::why]", "Sorry."],
     )
     assert [each.status for each in team.run("clerk", "go").skipped_calls] == ["invalid", "invalid"]
+
+
+def test_a_proposed_text_keeps_its_punctuation(cast):
+    marker = "[PROPOSE_ROLE_UPDATE:clerk:instructions=Cite as [1]; note: be brief:reason: users asked]"
+    args = waiting(cast(CLERK.but(proposes=True), clerk=[marker])).decisions[0].args
+    assert (args["instructions"], args["reason"]) == ("Cite as [1]; note: be brief", "reason: users asked")
+
+
+def test_an_objective_whose_runs_all_fail_ends_and_is_forgotten_with_them(cast, home):
+    team = cast(CLERK, clerk=[])
+    goal = team.objective("Find Zebediah.", role="clerk", every=0.01, budget=acc.Budget(steps=3))
+    until(lambda: goal.state == "blocked")
+    assert (len(team.forget(task=goal).tasks), b"Zebediah" in on_disk(home)) == (4, False)

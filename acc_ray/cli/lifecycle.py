@@ -25,7 +25,9 @@ def up(
     team = acc.start(standing=not foreground)
     status = team.status()
     say(f"{team.name} is up on {status.cluster}, with {', '.join(agent.id for agent in status.agents) or 'no agents'}.")
-    for role in sorted({agent.role for agent in status.agents} - {*Project.load().role_names(), DEFAULT_ROLE}):
+    names = (project := Project.load()).role_names()
+    named = (role.name for role in project.named_by([*map(project.role, names)], ()))
+    for role in sorted({agent.role for agent in status.agents} - {*names, *named, DEFAULT_ROLE}):
         note(f"Role {role!r} is from an earlier start. To retire it, list it under `agents` with `replicas: 0`.")
     if not foreground:
         if status.ends_with_its_starter:

@@ -27,6 +27,8 @@ def validate(file: File) -> None:
     known = {*signed_roles(project.home(None, None)), *project.role_names(), *project.startable_roles()}
     for name in plan.roles - known:
         raise NotFound(f"{file}: there is no role {name!r}. {suggest(name, known)}")
+    for name in (name for name in plan.roles & project.startable_roles() if not project.role(name).replicas):
+        raise BadInput(f"{file}: role {name!r} has no agents. Raise its replicas.")
     say("\n".join([*lines(plan.nodes()), f"{file} is valid."]))
 
 

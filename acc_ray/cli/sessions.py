@@ -85,9 +85,9 @@ def _talk(team: "acc.Collective", session: "acc.Session", mode: str | None) -> i
         task = None
         try:
             if line:
-                code = report(task := session.submit(line, mode=mode), False, False, advise=not at_terminal)
+                code = max(code, report(task := session.submit(line, mode=mode), False, False, advise=not at_terminal))
                 while at_terminal and _decide(team, task):
-                    code = report(task, False, False, advise=False)
+                    report(task, False, False, advise=False)
         except (BadInput, QueueFull) as error:
             note(f"Error: {error}")
             code = 2
@@ -114,6 +114,6 @@ def _decide(team: "acc.Collective", task: "acc.Task") -> bool:
 
 def _read(prompt: str) -> str | None:
     try:
-        return input(prompt).strip()
+        return input(prompt).lstrip("\ufeff").strip()
     except EOFError:
         return None

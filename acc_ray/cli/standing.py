@@ -86,14 +86,14 @@ def steering(kind: str, ending: str) -> Commands:
         say(f"{name} is paused.")
 
     def resume(name: Name) -> None:
-        """Go on after a pause."""
+        """Go on after a pause, or with a fresh budget."""
         known()[name].resume()
         say(f"{name} goes on.")
 
     def end(name: Name) -> None:
         """End it, and cancel a run that is under way."""
         (task := known()[name]).cancel()
-        say(f"{name} is {task.status().state}.")
+        say(f"{name} has ended as {task.status().state}.")
 
     return {"list": list_all, "show": show_one, "pause": pause, "resume": resume, ending: end}
 

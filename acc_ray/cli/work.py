@@ -149,6 +149,8 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
     except NotFound:
         known = None
     if known and known.status().running:
+        if (absent := {*roles} - {*known.roles(), ANY_ROLE}) and absent <= Project.load().startable_roles():
+            acc.start(roles=sorted(absent)).close()
         with known, suppress(NotRunning):  # it was another command's, and ended with that one
             return work(known)
     project = Project.load()

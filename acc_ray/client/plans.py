@@ -19,7 +19,7 @@ from acc_ray.core.plans import INPUT, Plan, Step
 from acc_ray.core.progress import Progress, Stage
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import ANY_ROLE
-from acc_ray.core.values import Json, checked_input, checked_name
+from acc_ray.core.values import Json, checked_input, checked_name, map_text
 from acc_ray.runtime.intake import Submission
 
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
@@ -32,7 +32,10 @@ def load_plan(given: PlanSource) -> Plan:
         return Plan(**{str(key): value for key, value in given.items()})
     if not isinstance(given, str | os.PathLike):
         raise BadInput(f"A plan is an acc.Plan, a dict or the path of a file, not a {type(given).__name__}.")
-    fields = read_mapping(Path(given))
+    # JSON spells an emoji as two escapes, which YAML leaves apart.
+    fields = map_text(
+        lambda text: text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"), read_mapping(Path(given))
+    )
     try:
         return Plan(**fields)
     except BadInput as error:
@@ -70,8 +73,6 @@ def _cast(channel: Channel, step: Step, value: Json) -> Step:
         for name in filter(None, (step.role, step.reviewer)):
             if not channel.role(name).replicas:
                 raise BadInput(f"role {name!r} has no agents. Raise its replicas.")
-        if step.reviewer == step.role:
-            raise BadInput("a role cannot review its own work. Name another.")
     except BadInput as error:
         raise type(error)(f"Step {step.step_id}: {error}") from None
     return step
@@ -138,7 +139,7 @@ def _status(stage: Stage, open_ones: list[Result], is_over: bool) -> StepStatus:
     elif open_ones:
         state = "waiting" if all(result.state == "waiting" for result in open_ones) else "running"
     else:
-        state = "skipped" if is_over else "running" if stage.done else "pending"
+        state = ("failed" if stage.done else "skipped") if is_over else "running" if stage.done else "pending"
     count, output = (
         None if stage.waits_for else len(stage.outputs),
         stage.output if stage.done or stage.is_complete else None,

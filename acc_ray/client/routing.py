@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, ModelError, NoRoleFits, suggest
 from acc_ray.core.memories import about
-from acc_ray.core.roles import PinnedRole
 from acc_ray.core.values import Json, checked_name, words_of
 
 if TYPE_CHECKING:
@@ -46,12 +45,12 @@ class Router:
         )
 
     def _closeness(self, text: str) -> dict[str, float]:
-        (vector,) = self._embed([text])
-        return {name: float((vectors @ vector).max()) for name, vectors in self._descriptions.items()}
+        cosines = self._descriptions @ self._embed([text])[0]
+        return {role.name: float(cosine) for role, cosine in zip(self._roles, cosines, strict=True)}
 
     @cached_property
-    def _descriptions(self) -> dict[str, "Vectors"]:
-        return {role.name: self._embed(_phrases(role)) for role in self._roles}
+    def _descriptions(self) -> "Vectors":
+        return self._embed([f"{role.name.replace('_', ' ')}: {role.purpose}" for role in self._roles])
 
     def _embed(self, texts: Sequence[str]) -> "Vectors":
         from acc_ray.memory.embedders import MiniLm
@@ -61,7 +60,3 @@ class Router:
             return MiniLm(str(embedder_files(self._folder, download=True))).embed(texts)
         except ModelError as error:
             raise BadInput(f"Routing by meaning needs the embedder. {error} Or name a role or a task type.") from None
-
-
-def _phrases(role: PinnedRole) -> list[str]:
-    return [text.replace("_", " ") for text in (f"{role.name}: {role.purpose}", *role.task_types)]

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSimError
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from acc_ray.client.channel import Channel, new_id, operator_name
 from acc_ray.client.task import Task
 from acc_ray.core import events as ev
-from acc_ray.core.display import Displayed, Table, clock
+from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import BadInput, NotFound, suggest
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import Budget
@@ -55,7 +56,9 @@ class StandingTask(Task):
             request.role,
             f"{standing.cron} ({standing.timezone})" if standing.cron else f"every {standing.every:g} s",
             state,
-            clock(due) if state == "scheduled" else None,
+            f"{datetime.fromtimestamp(due, ZoneInfo(standing.timezone)):%Y-%m-%d %H:%M:%S %Z}"
+            if state == "scheduled"
+            else None,
             run.number - 1 if run else 0,
             task.usage.total_tokens,
             "a plan" if request.plan else request.input,
@@ -72,6 +75,9 @@ class StandingTask(Task):
         self._set_pause(True, by)
 
     def resume(self, by: str | None = None) -> None:
+        """After a pause, or with a fresh budget once that is spent."""
+        if self.state == "blocked":
+            self.retry(by)
         self._set_pause(False, by)
 
     def run_once(self) -> Task:
@@ -147,6 +153,8 @@ def establish(channel: Channel, request: ev.Request, standing: ev.Standing) -> S
         )
         # One commit, so that there are never two, nor none. A run under way is cancelled with its parent.
         ended = cancellations(journal, journal.task_rows([old.id]), operator_name(None)) if old else []
+        if old and not old.cancelled_by and journal.control().paused.get(old.id):
+            ended.append(Write(None, [ev.PauseChanged(task_id, True, operator_name(None))]))
         journal.commit(channel.key, [*ended, Write(task_id, [accepted])], patient=False)
     return StandingTask(channel, task_id)
 

@@ -143,8 +143,9 @@ class Project:
         return {name for folder in (self.folder, SHIPPED) for name in role_paths(folder / "roles")} - {"_base"}
 
     def named_by(self, roles: Sequence[Role], present: Collection[str]) -> list[Role]:
-        """The delegates and reviewers that these need, as far as they have files and are not there yet."""
-        found, known, startable = [*roles], {*present, *(role.name for role in roles)}, self.startable_roles()
+        """The delegates and reviewers that these need, as far as they have files. A shipped one replaces none."""
+        kept = (name for name in present if not self.has_role(name))
+        found, known, startable = [*roles], {*kept, *(role.name for role in roles)}, self.startable_roles()
         for role in found:
             for name in (*role.delegates, role.reviewer):
                 if name in startable and name not in known:

@@ -1,6 +1,8 @@
 """Plans, in ACC's format: steps, each for a role, that receive the outputs of those they depend on."""
 
+import re
 from collections.abc import Sequence
+from datetime import date
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Any, ClassVar, Self
 
@@ -17,12 +19,14 @@ INPUT = "input"  # as the source of a fan-out
 
 
 def _checked_id(given: str) -> str:
-    if not (0 < len(given) <= 64 and given.replace("-", "_").replace("_", "a").isalnum()) or given == INPUT:
-        raise ValueError(f"it takes up to 64 letters, digits, - and _, other than {INPUT!r}, and not {given!r:.70}.")
+    if given == INPUT:
+        raise ValueError(f"{INPUT!r} stands for the plan's input, and is no step.")
+    if not re.fullmatch(r"[\w-]{1,64}", given):
+        raise ValueError(f"it takes up to 64 letters, digits, - and _, not {given!r:.70}.")
     return given
 
 
-_AS_TEXT = BeforeValidator(lambda given: str(given) if type(given) is int else given)
+_AS_TEXT = BeforeValidator(lambda given: str(given) if type(given) in (int, date) else given)
 StepId = Annotated[str, _AS_TEXT, AfterValidator(_checked_id)]
 
 
@@ -40,6 +44,19 @@ class Step(Spec):
     reviewer: str | None = None
     max_iterations: Annotated[int | None, Field(ge=1, le=20)] = None
     timeout_s: Annotated[float | None, Field(gt=0, le=10**7)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+    @model_validator(mode="after")
+    def _check_reviewer(self) -> Self:
+        if self.reviewer == self.role:
+            raise ValueError("a role cannot review its own work. Name another.")
+        return self
 
     @property
     def source(self) -> str | None:

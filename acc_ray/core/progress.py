@@ -1,12 +1,13 @@
 """How far a plan has come. It follows from its children's results alone, so a plan stores no state of its own."""
 
 from collections import defaultdict, deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from acc_ray.core.plans import INPUT, MAX_TASKS, Plan, Step
 from acc_ray.core.results import Result
-from acc_ray.core.values import Json, as_text
+from acc_ray.core.values import Json, as_text, parse_json
 
 
 @dataclass
@@ -124,6 +125,8 @@ class Progress:
         if isinstance(found, str):
             source, *fields = found.split(".")
             found = self._given if source == INPUT else self.stages[source].output
+            with suppress(ValueError):
+                found = parse_json(found) if isinstance(found, str) else found
             for name in fields:
                 found = found.get(name) if isinstance(found, dict) else None
             if not isinstance(found, list):

@@ -1,5 +1,7 @@
 """What a role may propose to change in its collective. Each is a tool of high risk, so a person decides on it."""
 
+import re
+
 from acc_ray.core.errors import ToolError
 from acc_ray.core.roles import SPAWN, UPDATE, PinnedRole
 from acc_ray.core.values import JsonObject
@@ -15,8 +17,8 @@ def proposal_in(marker: str, role: str, words: str) -> tuple[str, JsonObject]:
     """The tool and the arguments that one of ACC's markers stands for."""
     if marker == "PROPOSE_SPAWN":
         return SPAWN, {"role": role, "reason": words.split(":", 1)[-1].strip()}
-    changes, _, reason = words.rpartition(":") if ":" in words else (words, "", "")
-    pairs = (change.partition("=") for change in changes.split(";") if change.strip())
+    changes, reason, *_ = *re.split(r":(?![ /\d])", words, maxsplit=1), ""  # other colons belong to the text
+    pairs = (change.partition("=") for change in re.split(r";(?= *\w+=)", changes) if change.strip())
     return UPDATE, {"role": role, "reason": reason.strip()} | {key.strip(): text.strip() for key, _, text in pairs}
 
 

@@ -12,7 +12,10 @@ from acc_ray.core.values import Json, as_text, parse_json
 REVIEW = "review"  # the reason for a revision, and for the ending of work that never passed
 MAX_CRITIQUE_CHARS = 4000
 _FENCE = re.compile(r"\A```(?:json)?|```\Z")
-_IN_WORDS = re.compile(r"\W*(?:(?i:verdict)\W+)?(GOOD|PARTIAL|NEEDS[_ ]REVISE|BAD)\b\W*(.*)", re.DOTALL)
+_GRADES = "GOOD|PARTIAL|NEEDS[_ ]REVISE|BAD"
+_IN_WORDS = re.compile(
+    rf"\W*(?:(?i:verdict)\W+)?((?:{_GRADES})\b(?!\?)|(?i:{_GRADES})(?=[*.:!\n]|$))\W*(.*)", re.DOTALL
+)
 
 
 def reviewer_of(task: TaskState, role: PinnedRole) -> str | None:

@@ -11,11 +11,8 @@ from acc_ray.core import events as ev
 from acc_ray.core.values import Json, as_text
 
 SCHEDULED = "scheduled"  # why such a task waits
-DONE = "[DONE]"
 _SAYS_DONE = re.compile(r"(?:^|[\n.!:])[ *`]*\[DONE\][\s.*`]*\Z")  # as a sentence of its own
-_PURSUE = (
-    "You have a standing objective:\n{}\n\nTake the next step and report it. Once it is met, add a last line: " + DONE
-)
+_PURSUE = "You have a standing objective:\n{}\n\nTake the next step and report it. End with [DONE] only if it is met."
 
 
 def is_standing(task_id: str) -> bool:

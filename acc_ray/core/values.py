@@ -35,7 +35,7 @@ def words_of(value: Json) -> str:
 def map_text(change: Callable[[str], str], value: Json) -> Json:
     """The value with every string in it changed, keys too."""
     if isinstance(value, dict):
-        return {change(key): map_text(change, inner) for key, inner in value.items()}
+        return {map_text(change, key): map_text(change, inner) for key, inner in value.items()}
     if isinstance(value, list):
         return [map_text(change, inner) for inner in value]
     return change(value) if isinstance(value, str) else value

@@ -88,7 +88,7 @@ class Tables:
             case ev.CancelRequested():
                 return replace(row, cancel=1, due=0)
             case ev.TaskRetried():
-                if row.state not in ("failed", "blocked"):
+                if row.state not in ("failed", "blocked") and (row.state, row.parent) != ("cancelled", event.by):
                     raise Refused(f"Task {row.id!r} is {row.state}. Only a failed or blocked task can be retried.")
                 self._count(row.state, -1)
                 return replace(row, state="accepted", reason="", due=0, recoveries=0, cancel=0, ended_at=None)

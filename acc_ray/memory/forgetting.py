@@ -107,6 +107,7 @@ class Search:
         self._parent_of = journal.parents()
         self._parents, self._named, self._answers = {*self._parent_of.values()}, set[str](), list[str]()
         self._erased, self._objectives = set[str](), set[str]()  # one that is met repeats its last run's answer
+        self._named.update(row.id for root in wanted.tasks & self._parents for row in journal.below(root))
         self._label_only = {name for name in control.roles if is_closed(control.role(name).output)}
         for record in self._in_order():
             if isinstance(record, tuple):
@@ -145,7 +146,7 @@ class Search:
         has_recalled = bool(task.recalled and self._ids.intersection(hit.id for hit in task.recalled.hits))
         is_tainted = wanted.taints(task.taint) or bool(has_recalled and task.recalled and task.recalled.taint)
         is_named = task.id in wanted.tasks or seq in wanted.ids or wanted.covers(request.principal, is_tainted)
-        is_named, line = is_named or task.parent in self._named, self._line_of(task.id)
+        is_named, line = is_named or not self._named.isdisjoint([task.id, task.parent]), self._line_of(task.id)
         is_related = line[-1] in self._trees or (task.ended and task.id in self._objectives)
         if not (is_named or has_recalled or is_related or self._could_see(task)):
             return

@@ -4,18 +4,20 @@ the journal while they need a person. A child's ending wakes it there."""
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import BadInput, Refused
 from acc_ray.core.pii import redact
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import PinnedRole, narrower
 from acc_ray.core.task import TaskState, joined
 from acc_ray.core.values import map_text
 from acc_ray.journal.cancelling import cancellations
+from acc_ray.journal.commit import Write
 from acc_ray.runtime.desk import Desk
 from acc_ray.runtime.intake import Submission
 from acc_ray.runtime.ownership import Owned
@@ -60,6 +62,12 @@ async def see_through(desk: Desk, child: Submission) -> Result:
 
 async def rejoin(desk: Desk, child: TaskState) -> Result:
     return result_of(child) if child.ended else await desk.dispatcher.watcher.settled(child.id, patient=False)
+
+
+async def reopen(desk: Desk, child_id: str, retried: ev.TaskRetried) -> Result:
+    with suppress(Refused):  # a person was quicker
+        await desk.writer.write(Write(child_id, [retried]))
+    return await desk.dispatcher.watcher.settled(child_id, patient=False)
 
 
 def existing(owned: Owned, ids: Sequence[str]) -> dict[str, TaskState]:

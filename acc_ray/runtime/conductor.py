@@ -12,13 +12,12 @@ from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.budgets import NO_LIMIT, SPENT, held_by, pool_of
 from acc_ray.core.decisions import Action
-from acc_ray.core.errors import BadInput, NotFound, Refused
+from acc_ray.core.errors import BadInput, NotFound
 from acc_ray.core.plans import Plan
 from acc_ray.core.progress import Progress, Work
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.task import TaskState, cost, joined
 from acc_ray.core.values import checked_input
-from acc_ray.journal.commit import Write
 from acc_ray.runtime import children
 from acc_ray.runtime.clearance import rule_on, withhold
 from acc_ray.runtime.ownership import Owned
@@ -67,7 +66,7 @@ class Conductor:
         rows = [row for row in journal.below(self._task.id) if row.parent == self._task.id]
         self._begun = children.existing(owned, [row.id for row in rows])
         retried = max((record.at for record in journal.records(0, self._task.id, ["task.retried"])), default=0)
-        self._stale = {row.id for row in rows if row.state in ("failed", "blocked") and (row.ended_at or 0) < retried}
+        self._stale = {row.id for row in rows if row.state != "completed" and (row.ended_at or retried) < retried}
         self._results = {child.id: result_of(child) for child in self._begun.values()}
         self._held = {child.id: held_by(child) for child in self._begun.values()}
         limit = ev.Share(NO_LIMIT, plan.max_run_tokens, NO_LIMIT) if plan.max_run_tokens else None
@@ -148,7 +147,7 @@ class Conductor:
             self.ran_out = True
             return self.progress.fail(work, "cannot run, since the plan's budget is spent.")
         if child_id in self._results:
-            outcome = self._reopened(child_id, share)
+            outcome = children.reopen(self._desk, child_id, ev.TaskRetried(self._task.id, share, child_id in self._fed))
         else:
             try:
                 given = checked_input(self.progress.input_of(work))
@@ -161,13 +160,6 @@ class Conductor:
         if share:
             self._hold(child_id, self._held.get(child_id, ev.Share()) + share)
         return self._follow(work, outcome)
-
-    async def _reopened(self, child_id: str, share: ev.Share | None) -> Result:
-        with suppress(Refused):  # a person was quicker
-            await self._desk.writer.write(
-                Write(child_id, [ev.TaskRetried(self._task.id, share, child_id in self._fed)])
-            )
-        return await self._desk.dispatcher.watcher.settled(child_id, patient=False)
 
     def _follow(self, work: Work, outcome: Awaitable[Result], counts: bool = True) -> None:
         self._running[work.stage.step.role] += counts

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from acc_ray.core import events as ev
-from acc_ray.core.budgets import held_by, left_of
+from acc_ray.core.budgets import SPENT, held_by, left_of
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import RUN_PLAN
 from acc_ray.core.task import CallState, TaskState
@@ -23,9 +23,12 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
     task, ids = owned.task, [f"{owned.task.id}/{state.call.id}" for state in calls]
     if task.cancelled_by and await children.cancel_children(owned, task.cancelled_by):
         return
+
+    def unclaimed(others: dict[str, TaskState]) -> ev.Share:
+        return left_of(task, kit.role) - OWN_ANSWER - sum(map(held_by, others.values()), ev.Share())
+
     begun = children.existing(owned, ids)
-    free = left_of(task, kit.role) - OWN_ANSWER - sum(map(held_by, begun.values()), ev.Share())
-    share = free // max(len(calls) - len(begun), 1)
+    share = unclaimed(begun) // max(len(calls) - len(begun), 1)
     waits_here = not task.pending  # the answer to a question of its own would not reach it here
 
     async def outcome(state: CallState, child_id: str) -> Result:
@@ -36,7 +39,15 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
         child = children.handed_on(task, kit.role, state.call.id, _request(task, state), share)
         return await children.see_through(owned.desk, replace(child, wait=waits_here))
 
-    results = await children.linger(owned, lambda: asyncio.gather(*map(outcome, calls, ids)))
+    async def outcomes() -> list[Result]:
+        """Those whose shares were too small go on in turn, with what the others left."""
+        results = await asyncio.gather(*map(outcome, calls, ids))
+        for number, result in enumerate(results if len(calls) > 1 and not task.cancelled_by else ()):
+            if result.reason == SPENT and not (more := unclaimed(children.existing(owned, ids))).is_spent:
+                results[number] = await children.reopen(owned.desk, result.task_id, ev.TaskRetried(task.id, more, True))
+        return results
+
+    results = await children.linger(owned, outcomes)
     if results is None:
         return
     events: list[ev.TaskEvent] = []

@@ -115,7 +115,7 @@ def _text_and_calls(
             inputs = [as_text(task.request.input) for task in seen]
             read = results + inputs + [memory.text for memory in memories]
             text, marked = take_markers(text, read) if role.has_own_tools else (text, ())
-            text, for_team = take_team_markers(text, [*read, PROPOSING], role, inputs[-1])
+            text, for_team = take_team_markers(text, [*results, inputs[-1], PROPOSING], role, inputs[-1])
             raws += for_team if for_team and for_team[0].routes else [*marked, *for_team]
     return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws
 

@@ -2,10 +2,13 @@
 
 import time
 
+from msgspec.structs import replace
+
 from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.budgets import SPENT, pool_of
 from acc_ray.core.standing import SCHEDULED, next_time, run_request, says_done
+from acc_ray.core.task import cost
 from acc_ray.runtime import children
 from acc_ray.runtime.ownership import Owned
 
@@ -31,12 +34,13 @@ async def stand(owned: Owned) -> None:
     if (result := await children.outcome_of(owned, child)) is None:
         return None
     usage = task.usage + result.usage
+    charged = replace(result.usage, steps=max(result.usage.steps, 1))  # or runs that fail at once would never end it
     events: list[ev.TaskEvent] = [
-        ev.RunDue(run.number + 1, next_time(standing, time.time()), usage, task.spent + result.usage)
+        ev.RunDue(run.number + 1, next_time(standing, time.time()), usage, task.spent + charged)
     ]
     if standing.kind == "objective" and result.state == "completed" and says_done(result.output):
         events += [ev.Gathered(ev.Usage(), result.taint)]
         events += [ev.TaskEnded("completed", "done", "", result.output, usage=usage, source="delegated")]
-    elif standing.kind == "objective" and result.reason == SPENT:
+    elif standing.kind == "objective" and (result.reason == SPENT or (pool and (pool - cost(charged)).is_spent)):
         events += [ev.TaskEnded("blocked", SPENT, "Its budget is spent, and it is not met.", usage=usage)]
     return await owned.commit(events, owned.desk.kit.control.version)

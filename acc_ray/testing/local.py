@@ -15,8 +15,9 @@ from typing import Any
 
 from acc_ray.client.collective import Collective
 from acc_ray.client.launch import launch
-from acc_ray.client.setup import Wishes, make_setup
-from acc_ray.config.project import StrPath
+from acc_ray.client.setup import Wishes, listed, make_setup, signed_roles
+from acc_ray.config.project import CONFIG_NAME, Project, StrPath
+from acc_ray.config.settings import Settings
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import Index
@@ -46,7 +47,7 @@ class LocalCollective(Collective):
 
 
 def start(
-    roles: Sequence[Role],
+    roles: Sequence[Role | str],
     model: Backend | Model | list[Model],
     *,
     name: str = "test",
@@ -59,7 +60,10 @@ def start(
     place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
     declared = model if isinstance(model, Model | list) else _SCRIPTED
     opener: OpenBackend = partial(open_backend, embedded_here) if isinstance(model, Model | list) else lambda _: model
-    setup = make_setup(name, place, roles, declared, code, Wishes(headless, index, rebuild_index), project=None)
+    empty = Project(place.path / CONFIG_NAME, Settings())  # for the shipped roles
+    given = [empty.role(role) if isinstance(role, str) else role for role in listed(roles)]
+    given += empty.named_by([role for role in given if isinstance(role, Role)], signed_roles(place))
+    setup = make_setup(name, place, given, declared, code, Wishes(headless, index, rebuild_index), project=None)
     channel, created = launch(setup, lambda holder, uuid: _LocalCrew(place, code, opener))
     if home is None:
         weakref.finalize(channel, rmtree, place.path, ignore_errors=True)

@@ -59,8 +59,8 @@ class Pinner:
         delegates = others if EVERY_ROLE in role.delegates else [*dict.fromkeys(role.delegates)]
         for name in (*delegates, *filter(None, [role.reviewer])):
             if name not in others:
-                why = "is this very role" if name == role.name else "is no role of the collective"
-                raise BadInput(f"it hands work to {name!r}, which {why}. {suggest(name, others)}")
+                why = "itself" if name == role.name else f"{name!r}, which is no role of the collective"
+                raise BadInput(f"it cannot hand work to {why}. {suggest(name, others) if others else ''}".strip())
         tools = tools + [team.ask_spec(name, self.purposes[name]) for name in delegates]
         if RUN_PLAN in role.tools:
             # A plan must not be a way around a rule on handing work on.

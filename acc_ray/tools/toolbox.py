@@ -130,7 +130,7 @@ class Toolbox:
         try:
             return team.handover_args(spec, args) if spec and spec.to else self.tools[raw.tool].coerce(text), ""
         except ValueError as error:
-            return args, f"bad arguments for {raw.tool}: {error}."
+            return args, f"bad arguments for {raw.tool}: {str(error).rstrip('.')}."
 
     def bind(self, call: ev.Call) -> dict[str, Any]:
         if (spec := self._role.tool_named.get(call.tool)) and spec.to:
