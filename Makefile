@@ -31,6 +31,8 @@ bench: .venv/installed peers
 	$(BIN)/python benchmarks/failover.py
 	$(BIN)/python benchmarks/small_models.py
 	$(BIN)/python benchmarks/chaos.py
+	$(BIN)/python benchmarks/bridge.py
+	$(BIN)/python benchmarks/partition.py
 
 peers: .peers/installed
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from acc_ray.core.mcp import McpTool as McpTool
     from acc_ray.core.memories import Index as Index
     from acc_ray.core.models import Model as Model
+    from acc_ray.core.peers import Nats as Nats
     from acc_ray.core.pii import Pii as Pii
     from acc_ray.core.plans import Plan as Plan
     from acc_ray.core.plans import Step as Step
@@ -55,6 +56,7 @@ _NAMES_IN = {
     "core.mcp": ["McpServer", "McpTool"],
     "core.memories": ["Index"],
     "core.models": ["Model"],
+    "core.peers": ["Nats"],
     "core.pii": ["Pii"],
     "core.plans": ["Plan", "Step"],
     "core.results": ["Result"],

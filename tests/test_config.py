@@ -1,7 +1,7 @@
 """acc-config.yaml, ACC_* variables and role files."""
 
 import pytest
-from helpers import write
+from helpers import ROOT, write
 
 import acc_ray as acc
 from acc_ray.config.project import Project
@@ -52,7 +52,6 @@ def test_accs_files_load_as_they_are_and_what_has_no_effect_is_listed():
         "llm.ollama_model",
         "operator_mode",
         "signaling.backend",
-        "signaling.nats_url",
     ]
 
 
@@ -148,3 +147,11 @@ def test_the_shipped_roles_work_together(embedder):
     with acc.testing.start(sorted(Project.load().startable_roles()), model) as team:
         assert (len(team.roles()), len(team.agents())) == (9, 7)
         assert team.run("auto", "Go.", task_type="plan").tool_calls[0].result == "Sales fell."
+
+
+def test_the_edges_project_loads_and_its_role_is_sound(embedder):
+    with acc.testing.start(
+        [Project.load(ROOT / "clusters/edge/acc-config.yaml").role("sorter")], acc.testing.ScriptedModel(["card"])
+    ) as team:
+        result = team.run("sorter", "I lost my card")
+    assert (result.output, "Join one with" in result.tool_calls[0].result) == ("card", True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import ACC, ROOT, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "clusters" / "edge" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):

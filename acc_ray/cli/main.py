@@ -19,6 +19,7 @@ from acc_ray.cli import (
     memory,
     onboarding,
     oversight,
+    peers,
     plans,
     sessions,
     standing,
@@ -71,6 +72,8 @@ decisions.callback(invoke_without_command=True)(oversight.overview)
 app.add_typer(
     _add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve), name="oversight"
 )
+_group("peers", "Let collectives call each other.", peers.invite, peers.join, peers.list_peers, peers.remove)
+_group("bridge", "Link collectives on different clusters.", peers.init)
 _group("plan", "Check, run and watch plans.", plans.validate, plans.run, plans.watch)
 _group(
     "sessions",

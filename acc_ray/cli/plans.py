@@ -25,7 +25,7 @@ def validate(file: File) -> None:
 
     plan, project = load_plan(file), Project.load()
     known = {*signed_roles(project.home(None, None)), *project.role_names(), *project.startable_roles()}
-    for name in plan.roles - known:
+    for name in (name for name in plan.roles - known if "/" not in name):
         raise NotFound(f"{file}: there is no role {name!r}. {suggest(name, known)}")
     for name in (name for name in plan.roles & project.startable_roles() if not project.role(name).replicas):
         raise BadInput(f"{file}: role {name!r} has no agents. Raise its replicas.")

@@ -9,8 +9,8 @@ import typer
 import acc_ray as acc
 from acc_ray.cli.output import AsJson, note, say, say_json, say_rows, show
 from acc_ray.cli.plans import value_of
-from acc_ray.cli.work import Mode, Principal, Wait, checked_options, report, text_of, with_agents
-from acc_ray.core.errors import BadInput, NotFound
+from acc_ray.cli.work import Mode, Principal, Wait, checked_options, journal_with, report, text_of, with_agents
+from acc_ray.core.errors import BadInput
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Commands = dict[str, Callable[..., None]]
@@ -99,13 +99,7 @@ def steering(kind: str, ending: str) -> Commands:
 
 
 def _establish(roles: Collection[str], make: Callable[["acc.Collective"], "acc.StandingTask"]) -> None:
-    try:
-        is_known = {*roles} <= {*acc.connect(attach=False).roles()}
-    except NotFound:
-        is_known = False
-    if not is_known:
-        with_agents(roles, lambda team: 0)
-    status = make(team := acc.connect(attach=False)).status()
+    status = make(team := journal_with(roles)).status()
     say(f"{status.name} is {status.state}" + (f", next at {status.next_run}." if status.next_run else "."))
     if not team.status().running:
         note("It runs only while the collective is up. Start that with `acc up`.")

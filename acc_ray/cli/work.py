@@ -144,6 +144,7 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
     from acc_ray.config.project import DEFAULT_ROLE, Project
     from acc_ray.core.roles import ANY_ROLE
 
+    roles = [role for role in roles if "/" not in role]
     try:
         known = acc.connect(attach=False)
     except NotFound:
@@ -163,6 +164,15 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
         names = [DEFAULT_ROLE]
     with acc.start(roles=names) as team:
         return work(team)
+
+
+def journal_with(roles: Collection[str]) -> "acc.Collective":
+    """A handle on the journal, after a start if the collective or one of these roles is new."""
+    with suppress(NotFound):
+        if {role for role in roles if "/" not in role} <= {*(team := acc.connect(attach=False)).roles()}:
+            return team
+    with_agents(roles, lambda team: 0)
+    return acc.connect(attach=False)
 
 
 def report(task: "acc.Task", wait: bool, as_json: bool, is_printed: bool = False, advise: bool = True) -> int:

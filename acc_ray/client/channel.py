@@ -20,7 +20,7 @@ from acc_ray.core.errors import BadInput, NotFound, NotRunning, suggest
 from acc_ray.core.keys import OPERATOR, Key
 from acc_ray.core.results import Result
 from acc_ray.core.roles import ANY_ROLE, PinnedRole, checked_mode
-from acc_ray.core.values import checked_input, checked_name
+from acc_ray.core.values import checked_input, checked_name, checked_seconds
 from acc_ray.governance import secrets
 from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.journal import Journal
@@ -39,6 +39,8 @@ class _Handling(TypedDict, total=False):
 
 class _OfOneRole(_Handling, total=False):
     require: Sequence[str]  # tools that must have run before the task can complete
+    wait_for_peer: bool  # however long a peer takes, instead of falling back on local work
+    expires_in: float | None  # seconds for which work for a peer may wait in the outbox
 
 
 class PlanOptions(_Handling, total=False):
@@ -91,6 +93,9 @@ class Channel:
                 secrets.learn(control.secret_names())
         return self._roles[name][1]
 
+    def forget_roles(self) -> None:
+        self._roles = {}
+
     def chosen_role(self, name: str, input: object, task_type: str | None, task_id: str | None = None) -> str:
         """What "auto" stands for. A task that exists keeps its role, whatever would be chosen now."""
         if name != ANY_ROLE:
@@ -109,6 +114,8 @@ class Channel:
         require: Sequence[str] = (),
         session: str | None = None,
         batch: str | None = None,
+        wait_for_peer: bool = False,
+        expires_in: float | None = None,
         **options: Unpack[PlanOptions],
     ) -> ev.Request:
         """Raises BadInput before anything is stored."""
@@ -118,7 +125,11 @@ class Channel:
             if name not in tools:
                 raise NotFound(f"Role {role!r} has no tool {name!r} to require. {suggest(str(name), tools)}")
         session = None if session is None else checked_name("session's id", session)
-        return ev.Request(role, checked_input(input), *handling(**options), required, session, batch)
+        request = ev.Request(role, checked_input(input), *handling(**options), required, session, batch)
+        if wait_for_peer or expires_in is not None:
+            expiry = None if expires_in is None else checked_seconds("expires_in", expires_in)
+            request = replace(request, wait_for_peer=bool(wait_for_peer), expires_in=expiry)
+        return request
 
     def submission(self, role: str, input: object, wait: bool, options: Mapping[str, Any]) -> Submission:
         rest = dict(options)
@@ -128,6 +139,8 @@ class Channel:
         if chosen != role and rest.get("session"):
             raise BadInput(f"A session belongs to one role, so {ANY_ROLE!r} cannot pick it. Name the role.")
         request = self.request(chosen, input, **rest)
+        if images and "/" in chosen:
+            raise BadInput("Images are not sent to a peer. Give them to a role of this collective.")
         if images:
             request = replace(request, images=tuple(map(artifact_digest, images)))
         return Submission(task_id, request, wait, self.headless, images=images)

@@ -1,12 +1,12 @@
 """The handle on a collective."""
 
 import atexit
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
-from acc_ray.client import oversight
+from acc_ray.client import oversight, peers
 from acc_ray.client.batch import Batch
 from acc_ray.client.channel import Channel, MapOptions, Options, PlanOptions, handling, operator_name, operator_reason
 from acc_ray.client.checkpoints import Checkpoints
@@ -14,6 +14,7 @@ from acc_ray.client.feedback import give
 from acc_ray.client.follow import Feed, Records
 from acc_ray.client.memory import RoleMemory, ask, forget
 from acc_ray.client.oversight import Decision, Decisions
+from acc_ray.client.peers import Peers
 from acc_ray.client.plans import PlanRun, PlanSource, plan_submission
 from acc_ray.client.session import Session, SessionInfo, sessions_in
 from acc_ray.client.standing import Standings, StandingTask, establish, on_cron, standings, until_met
@@ -27,6 +28,7 @@ from acc_ray.core.keys import ARBITER
 from acc_ray.core.plans import Plan
 from acc_ray.core.results import Result
 from acc_ray.core.roles import Budget
+from acc_ray.core.rules import Rule
 from acc_ray.core.values import checked_name
 from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
@@ -167,6 +169,30 @@ class Collective(Displayed):
 
     def objectives(self) -> Standings:
         return standings(self._channel, "objective")
+
+    # Peers
+
+    def invite(
+        self,
+        id: str,
+        roles: Sequence[str],
+        *,
+        rate_per_minute: float = 60_000,
+        expires_in: float = 7 * 86_400,
+        by: str | None = None,
+    ) -> str:
+        """A secret line with which the collective of that name can join once, and then call these roles."""
+        return peers.invite(self._channel, id, roles, rate_per_minute, expires_in, by)
+
+    def join(self, invite: str, *, rules: Sequence[Rule] = (), by: str | None = None) -> str:
+        """Pin the inviter's key, and return its name. The rules judge every input that is about to leave for it."""
+        return peers.join(self._channel, invite, rules, by)
+
+    def peers(self) -> Peers:
+        return peers.peers_of(self._journal)
+
+    def remove_peer(self, name: str, *, by: str | None = None) -> None:
+        peers.remove(self._channel, name, by)
 
     # Memory
 

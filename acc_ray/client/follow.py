@@ -79,6 +79,21 @@ def gist(event: ev.Event) -> str:
             return f"{usage.steps} steps and {usage.total_tokens} tokens of its children"
         case ev.Reviewed():
             return f"{event.verdict or 'no verdict'} by {event.reviewer or 'itself'}. {event.critique}".strip()
+        case ev.Escalated(call=call):
+            return f"{call.tool} {event.why}".strip()
+        case ev.Forwarded():
+            return event.detail
+        case ev.EnvelopeRefused():
+            return f"{event.count} {event.reason}" + (f", from {event.peer}" if event.peer else "")
+        case ev.LinkChanged():
+            return f"{event.name} is up, by {event.way}" if event.way else f"{event.name} is down. {event.problem}"
+        case (
+            ev.PeerInvited(name=name)
+            | ev.PeerRemoved(name=name)
+            | ev.PeerJoined(ev.Card(name))
+            | ev.PeerPinned(ev.Card(name))
+        ):
+            return name
         case ev.RunDue():
             return f"run {event.number} at {clock(event.at)}"
         case ev.PauseChanged():

@@ -12,6 +12,7 @@ from acc_ray.config.project import Project, StrPath
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
+from acc_ray.core.peers import Nats
 from acc_ray.core.roles import Role
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
@@ -39,6 +40,8 @@ def start(
     standing: bool = False,
     index: Index | None = None,
     rebuild_index: bool = False,
+    nats: Nats | None = None,
+    bridge_enabled: bool | None = None,
 ) -> Collective:
     """Start a collective, or bring a running one up to date with these roles. Open tasks go on.
 
@@ -60,7 +63,9 @@ def start(
         headless = _is_running(place) and bool((kept := Journal.open(place).control().settings) and kept.headless)
     declared = [project.completed(role, model is None) if isinstance(role, Role) else role for role in declared]
     default_model = project.model() if model is None else project.registry.resolve(model)
-    wishes = Wishes(headless, index or project.index() or (Index() if rebuild_index else None), rebuild_index)
+    index = index or project.index() or (Index() if rebuild_index else None)
+    is_enabled = project.settings.agent.bridge_enabled if bridge_enabled is None else bridge_enabled
+    wishes = Wishes(headless, index, rebuild_index, project.nats(nats), is_enabled)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
         log.warning(warning)
     setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)

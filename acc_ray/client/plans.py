@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def plan_submission(
     plan = plan.model_copy(update={"steps": [_cast(channel, step, value) for step in plan.steps]})
     check_inputs(plan, value)
     stored = checked_input(plan.model_dump(mode="json", exclude_defaults=True))
-    request = ev.Request(plan.steps[0].role, value, *handling(**options), plan=stored)
+    request = ev.Request(_conductor(channel, plan), value, *handling(**options), plan=stored)
     return Submission(new_id() if id is None else checked_name("task's id", id), request, wait, channel.headless)
 
 
@@ -62,6 +63,13 @@ def check_inputs(plan: Plan, value: Json) -> None:
             raise BadInput(f"Step {step.step_id} has nothing to do. Give it a task_description, or the plan an input.")
     if failures := Progress(plan, value).failures:
         raise BadInput(failures[0])
+
+
+def _conductor(channel: Channel, plan: Plan) -> str:
+    for name in chain((step.role for step in plan.steps), channel.journal.control().roles):
+        if "/" not in name and channel.role(name).replicas:
+            return name
+    raise BadInput("A plan needs an agent of this collective to conduct it. Start a role.")
 
 
 def _cast(channel: Channel, step: Step, value: Json) -> Step:

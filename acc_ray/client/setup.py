@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from acc_ray.bridge.server import find_program
 from acc_ray.config.project import DEFAULT_ROLE, Project
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
@@ -17,6 +18,7 @@ from acc_ray.core.errors import BadInput, ModelError, ToolError
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model, chain_of
+from acc_ray.core.peers import Nats
 from acc_ray.core.roles import PinnedRole, Role, ToolSpec
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
@@ -43,6 +45,8 @@ class Wishes:
     headless: bool
     index: Index | None  # None: as it is
     rebuild_index: bool
+    nats: Nats | None = None  # these two likewise
+    bridge_enabled: bool | None = None
 
 
 def make_setup(
@@ -84,7 +88,10 @@ def pin_all(
             raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
     signed = signed_roles(home)
     purposes = {role.name: role.purpose for role in (*signed.values(), *beside, *roles)}
-    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes)
+    offers = {
+        f"{peer}/{role}": text for peer, host in _control(home).hosts.items() for role, text in host.offers.items()
+    }
+    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes, offers)
     pinned = [pinner.pin(role) for role in roles]
     check_reach([*(signed | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())])
     return pinned
@@ -152,9 +159,14 @@ def _settings(home: Home, policy: str, wishes: Wishes, needs_memory: bool) -> ev
         except ModelError as error:
             log.warning("%s Until then, tasks go on without recall.", error)
     is_recorded = needs_memory or wishes.index or (control.settings and control.settings.index)
-    return ev.Configured(
-        policy, wishes.headless, index.model_dump(mode="json") if is_recorded else None, rebuilds + wishes.rebuild_index
-    )
+    stored = index.model_dump(mode="json") if is_recorded else None
+    is_shut = control.is_shut if wishes.bridge_enabled is None else not wishes.bridge_enabled
+    if (nats := wishes.nats or control.nats) and not is_shut and (nats.folder or control.needs_bridge):
+        check_installed("nats")
+        if nats.run_server:
+            find_program()
+    link = nats.model_dump(mode="json", exclude_defaults=True) if nats else None
+    return ev.Configured(policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut)
 
 
 def _control(home: Home) -> Control:

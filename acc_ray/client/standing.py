@@ -17,7 +17,7 @@ from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import Budget
 from acc_ray.core.standing import next_time, run_request
 from acc_ray.core.task import TaskState
-from acc_ray.core.values import Json, checked_name
+from acc_ray.core.values import Json, checked_name, checked_seconds
 from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.runtime.intake import Submission, masked
@@ -129,18 +129,20 @@ def on_cron(name: str, cron: str, timezone: str) -> ev.Standing:
 
 
 def until_met(name: str | None, every: float, budget: Budget | None) -> ev.Standing:
-    if not isinstance(every, int | float) or not 0 < every <= 10**8:
-        raise BadInput(f"every takes the seconds between two runs, above 0, and not {every!r:.40}.")
     if not isinstance(budget, Budget | None):
         raise BadInput(f"budget takes an acc.Budget, not {budget!r:.40}.")
     whole = OBJECTIVE_BUDGET.but(**budget.model_dump(exclude_unset=True)) if budget else OBJECTIVE_BUDGET
     share = ev.Share(whole.steps, whole.tokens, round(whole.seconds * 1000))
-    return ev.Standing("objective", _checked(name or f"o-{new_id()[-6:]}"), every=float(every), budget=share)
+    return ev.Standing(
+        "objective", _checked(name or f"o-{new_id()[-6:]}"), every=checked_seconds("every", every), budget=share
+    )
 
 
 def establish(channel: Channel, request: ev.Request, standing: ev.Standing) -> StandingTask:
     """Given again as it is, nothing changes. Given otherwise, it replaces the one of that name."""
     journal, request = channel.journal, masked(replace(request, standing=standing, batch=BATCH))
+    if "/" in request.role:
+        raise BadInput("Standing work needs a role of this collective. Give it one that hands the work to that peer.")
     if not channel.role(request.role).replicas:
         raise BadInput(f"Role {request.role!r} has no agents. Raise its replicas.")
     with journal.home.starting():

@@ -52,7 +52,7 @@ class Survey:
         for name in default_roles(project, home):
             role = project.completed(project.role(name))
             outline = role.but(tools=[tool for tool in role.tools if tool in BUILTINS], rules=(), require=())
-            outline = outline.but(output=None, delegates=(), reviewer=None, reflexes=False)
+            outline = outline.but(output=None, delegates=(), reviewer=None, escalate_to=None, reflexes=False)
             self._all[name] = pinner.pin(outline)
         if only is not None and only not in self._all:
             raise NotFound(f"There is no role {only!r}. {suggest(only, self._all)}")

@@ -20,6 +20,7 @@ from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
 from acc_ray.core.errors import BadInput, near
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
+from acc_ray.core.peers import SETTINGS_FILE, Nats
 from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.home import Home
@@ -68,7 +69,10 @@ class Project:
     @property
     def files(self) -> list[Path]:
         """All that a start reads, or would read if it were there."""
-        return [self.config, self.folder / REGISTRY_NAME, self.folder / "roles", self.mcps.folder]
+        keys = (
+            self.folder / path for path in (self.settings.signaling.folder, self.settings.signaling.seed_path) if path
+        )
+        return [self.config, self.folder / REGISTRY_NAME, self.folder / "roles", self.mcps.folder, *keys]
 
     @property
     def mcps(self) -> McpFiles:
@@ -116,6 +120,24 @@ class Project:
         except BadInput as error:
             raise BadInput(f"The vector_db or embedding settings: {error}") from None
 
+    def nats(self, given: Nats | None) -> Nats | None:
+        """With every path absolute, and with what its folder says. None if neither names a server."""
+        if not isinstance(given, Nats | None):
+            raise BadInput(f"nats takes an acc.Nats, not {given!r:.60}.")
+        said = self.settings.signaling.model_dump(exclude_defaults=True)
+        fields = (
+            given.model_dump(exclude_defaults=True) if given else {key.removeprefix("nats_"): said[key] for key in said}
+        )
+        base = Path.cwd() if given else self.folder
+        for key in fields.keys() & {"folder", "seed_path", "ca_path"}:
+            if not (path := base / Path(fields[key]).expanduser()).exists():
+                raise BadInput(f"The {key} of NATS, {path}, does not exist. `acc bridge init` on the hub makes it.")
+            fields[key] = str(path)
+        if folder := fields.get("folder"):
+            written = read_mapping(Path(folder, SETTINGS_FILE))
+            fields = written | {"seed_path": str(Path(folder, written.get("seed_path", "")))} | fields
+        return Nats(**fields) if fields else None
+
     def embedded_model(self) -> str | None:
         """The repository or folder that the settings name for the embedded model, if they do."""
         model = self.model()
@@ -147,7 +169,7 @@ class Project:
         kept = (name for name in present if not self.has_role(name))
         found, known, startable = [*roles], {*kept, *(role.name for role in roles)}, self.startable_roles()
         for role in found:
-            for name in (*role.delegates, role.reviewer):
+            for name in (*role.delegates, role.reviewer, role.escalate_to):
                 if name in startable and name not in known:
                     known.add(name)
                     found.append(self.role(name))

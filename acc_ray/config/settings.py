@@ -26,10 +26,11 @@ def _unused_section(names: str) -> Any:
 
 
 class AgentSection(Spec):
-    unused_keys: ClassVar = keys("heartbeat_interval_s peer_collectives hub_collective_id bridge_enabled peer_a2a_urls")
+    unused_keys: ClassVar = keys("heartbeat_interval_s peer_collectives hub_collective_id peer_a2a_urls")
 
     collective_id: str | None = None
     role: str | None = None
+    bridge_enabled: bool | None = None
 
 
 class AgentEntry(Spec):
@@ -117,7 +118,17 @@ class RaySection(Spec):
     address: str | None = None
 
 
-_Signaling = _unused_section("backend nats_url hub_url")
+class Signaling(Spec):
+    unused_keys: ClassVar = keys("backend hub_url")
+
+    nats_url: str | None = None
+    folder: str | None = None
+    run_server: bool = False
+    seed_path: str | None = None
+    ca_path: str | None = None
+    domain: str | None = None
+
+
 _Observability = _unused_section("backend otel_service_name")
 _WorkingMemory = _unused_section("url password")
 _Security = _unused_section("arbiter_verify_key arbiter_signing_key signing_mode spiffe nkey")
@@ -135,7 +146,7 @@ class Settings(ModelsFile):
     compliance: Compliance = Field(default_factory=Compliance)
     journal: JournalSection = Field(default_factory=JournalSection)
     ray: RaySection = Field(default_factory=RaySection)
-    signaling: _Signaling = None  # type: ignore[valid-type]
+    signaling: Signaling = Field(default_factory=Signaling)
     vector_db: VectorDb = Field(default_factory=VectorDb)
     observability: _Observability = None  # type: ignore[valid-type]
     working_memory: _WorkingMemory = None  # type: ignore[valid-type]

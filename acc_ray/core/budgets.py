@@ -17,7 +17,7 @@ def left_of(task: TaskState, role: PinnedRole) -> Share:
 
 def share_of(task: TaskState, role: PinnedRole) -> Share | None:
     """In a tree, a call is paid for before it is made, at the root too."""
-    return task.share or (left_of(task, role) + cost(task.spent) if role.delegates or role.reviewer else None)
+    return task.share or (left_of(task, role) + cost(task.spent) if role.handed_to or role.reviewer else None)
 
 
 def pool_of(task: TaskState, limit: Share | None) -> Share | None:

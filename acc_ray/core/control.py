@@ -8,9 +8,10 @@ from typing import assert_never
 import msgspec
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import JournalDamaged, NotFound, suggest
+from acc_ray.core.errors import BadInput, JournalDamaged, NotFound, suggest
 from acc_ray.core.keys import ARBITER, Key, is_signed
 from acc_ray.core.memories import Index
+from acc_ray.core.peers import Nats, RemoteRole, peer_of
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.values import JsonObject, digest_of
 
@@ -37,6 +38,11 @@ def subject_of(event: ev.ControlEvent) -> str:
             | ev.AgentStarted(agent=name)
             | ev.ReflexSigned(role=name)
             | ev.PauseChanged(task=name)
+            | ev.PeerInvited(name=name)
+            | ev.PeerPinned(card=ev.Card(name=name))
+            | ev.PeerJoined(card=ev.Card(name=name))
+            | ev.PeerRemoved(name=name)
+            | ev.LinkChanged(name=name)
         ):
             return f"{event.kind}/{name}"
         case _:
@@ -52,6 +58,12 @@ class Control:
     roles: dict[str, ev.RoleSigned] = field(default_factory=dict)
     reflexes: dict[str, ev.ReflexSigned] = field(default_factory=dict)
     paused: dict[str, bool] = field(default_factory=dict)  # by task
+    hosts: dict[str, ev.PeerJoined] = field(default_factory=dict)  # the peers that this one may call
+    invites: dict[str, ev.PeerInvited] = field(default_factory=dict)
+    guests: dict[str, ev.Card] = field(default_factory=dict)  # those that took up an invite
+    redeemed: dict[str, str] = field(default_factory=dict)
+    revoked: dict[str, ev.Card | None] = field(default_factory=dict)
+    links: dict[str, ev.LinkChanged] = field(default_factory=dict)
     settings: ev.Configured | None = None
     stop: ev.StopChanged | None = None  # set while STOP ALL is in force
 
@@ -76,6 +88,18 @@ class Control:
                 self.reflexes[event.role] = event
             case ev.PauseChanged():
                 self.paused[event.task] = event.paused
+            case ev.PeerInvited():
+                self.invites[event.name] = event
+            case ev.PeerPinned(card=card):
+                self.guests[card.name], self.redeemed[card.name] = card, event.invite
+            case ev.PeerJoined():
+                self.hosts[event.card.name] = event
+            case ev.PeerRemoved(name=name):
+                self.revoked[name] = self.guests.pop(name, None)
+                self.invites.pop(name, None)
+                self.hosts.pop(name, None)
+            case ev.LinkChanged():
+                self.links[event.name] = event
             case ev.Configured():
                 self.settings = event
             case ev.StopChanged():
@@ -86,12 +110,44 @@ class Control:
                 assert_never(event)
 
     def role(self, name: str) -> PinnedRole:
+        if "/" in name:
+            self.check_bridge()
+            if name not in (offered := [f"{peer}/{role}" for peer, host in self.hosts.items() for role in host.offers]):
+                fix = suggest(name, offered) if offered else "Join one with `acc peers join`."
+                raise NotFound(f"No peer of {self.name!r} offers the role {name!r}. {fix}")
+            return self.remote_role(name)
         signed = self.roles.get(name)
         if signed is None:
             raise NotFound(f"Collective {self.name!r} has no role {name!r}. {suggest(str(name), self.roles)}")
         if not _is_signed(self.keys[ARBITER], self._role_message(signed), signed.signature):
             raise JournalDamaged(f"Role {name!r} does not bear the arbiter's signature. Run `acc verify`.")
         return _pinned(msgspec.json.encode(signed.definition))
+
+    def remote_role(self, name: str) -> RemoteRole:
+        """Whether or not it is still offered."""
+        host = self.hosts.get(peer_of(name))
+        fields: JsonObject = {"rules": host.rules if host else (), "memory": False, "max_parallel_tasks": 1024}
+        return RemoteRole(name, **fields)
+
+    def grant_of(self, card: ev.Card) -> ev.PeerInvited | None:
+        return self.invites.get(card.name) if self.guests.get(card.name) == card else None
+
+    def check_bridge(self) -> None:
+        if self.is_shut:
+            raise BadInput(f"The bridge of {self.name!r} is shut. Set agent.bridge_enabled to true, and run `acc up`.")
+
+    @property
+    def is_shut(self) -> bool:
+        return bool(self.settings and self.settings.bridge_shut)
+
+    @property
+    def nats(self) -> Nats | None:
+        return Nats(**self.settings.nats) if self.settings and self.settings.nats else None
+
+    @property
+    def needs_bridge(self) -> bool:
+        has_work = self.hosts or self.invites or self.revoked or (self.nats and self.nats.run_server)
+        return bool(has_work) and not self.is_shut
 
     def secret_names(self) -> set[str]:
         return self.index.secret_names.union(*(self.role(name).secret_names for name in self.roles))

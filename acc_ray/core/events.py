@@ -87,7 +87,7 @@ class Share(Value, frozen=True):
 class Lineage(Value, frozen=True):
     """Where a child task comes from."""
 
-    parent: str
+    parent: str  # empty for a task that a peer asked for
     path: tuple[str, ...]  # the roles that handed the work on, from the first
     hops: int | None = None  # how many more times it may be
     share: Share | None = None
@@ -103,6 +103,14 @@ class Standing(Value, frozen=True):
     timezone: str = "UTC"
     every: float = 0  # seconds between one run's end and the next
     budget: Share | None = None
+
+
+class Card(Value, frozen=True):
+    """A collective, as its peers know it."""
+
+    name: str
+    key: str  # signs its envelopes
+    box: str  # seals those that are for it
 
 
 class Call(Value, frozen=True):
@@ -132,6 +140,9 @@ class Request(Value, frozen=True):
     reviewer: str | None = None
     max_iterations: int | None = None
     timeout: float | None = None
+    wait_for_peer: bool = False
+    expires_in: float | None = None  # for a peer's role: seconds in the outbox
+    patience: float | None = None  # and seconds from the peer's acceptance until its parent gives up
 
 
 class SavedFile(Value, frozen=True):
@@ -177,6 +188,8 @@ class Configured(_Event, frozen=True, tag="collective.configured"):
     headless: bool = False
     index: JsonObject | None = None  # the memory's store and embedder. None: the defaults.
     rebuilds: int = 0  # of that index
+    nats: JsonObject | None = None
+    bridge_shut: bool = False
 
 
 class RoleSigned(_Event, frozen=True, tag="role.signed"):
@@ -204,6 +217,41 @@ class PauseChanged(_Event, frozen=True, tag="pause.changed"):
     task: str  # a schedule or an objective
     paused: bool
     by: str
+
+
+class PeerInvited(_Event, frozen=True, tag="peer.invited"):
+    """The grant, which holds for whichever key is pinned under that name."""
+
+    name: str
+    invite: str  # the public half of the invite's secret
+    roles: tuple[str, ...]
+    rate_per_minute: float
+    expires_at: float  # of the invite
+    by: str
+
+
+class PeerPinned(_Event, frozen=True, tag="peer.pinned"):
+    card: Card
+    invite: str
+
+
+class PeerJoined(_Event, frozen=True, tag="peer.joined"):
+    card: Card
+    offers: dict[str, str]  # the purpose of each role
+    ticket: bytes
+    rules: tuple[JsonObject, ...]
+    by: str
+
+
+class PeerRemoved(_Event, frozen=True, tag="peer.removed"):
+    name: str
+    by: str
+
+
+class LinkChanged(_Event, frozen=True, tag="link.changed"):
+    name: str
+    way: str  # empty: it is down
+    problem: str = ""
 
 
 class CheckpointRestored(_Event, frozen=True, tag="checkpoint.restored"):
@@ -239,6 +287,15 @@ class Forgotten(_Event, frozen=True, tag="memory.forgotten"):
     events: tuple[int, ...]  # the first event of each of those tasks, and the events of other memories
     by: str
     reason: str = ""
+
+
+# Of no task, and changing nothing.
+
+
+class EnvelopeRefused(_Event, frozen=True, tag="envelope.refused"):
+    peer: str  # empty unless the sender is known
+    reason: str
+    count: int
 
 
 # Memories that belong to no task. Unlike control events, they can be erased.
@@ -375,6 +432,22 @@ class Reviewed(_Event, frozen=True, tag="output.reviewed"):
     critique: str = ""
 
 
+class Escalated(_Event, frozen=True, tag="task.escalated"):
+    """The runtime makes this call in the model's place."""
+
+    call: Call
+    why: str = ""
+
+
+class Forwarded(_Event, frozen=True, tag="task.forwarded"):
+    """How a task for a peer's role stands."""
+
+    stage: str
+    detail: str
+    ruling: Ruling | None = None  # from here on, it may have left
+    taint: str = ""
+
+
 class RunDue(_Event, frozen=True, tag="run.due"):
     """It sums up all earlier runs, so the task can be loaded from the newest one on."""
 
@@ -454,6 +527,11 @@ ControlEvent = (
     | AgentStarted
     | StopChanged
     | PauseChanged
+    | PeerInvited
+    | PeerPinned
+    | PeerJoined
+    | PeerRemoved
+    | LinkChanged
     | CheckpointRestored
     | CheckpointsPruned
     | ReflexSigned
@@ -475,6 +553,8 @@ TaskEvent = (
     | ToolFinished
     | Gathered
     | Reviewed
+    | Escalated
+    | Forwarded
     | RunDue
     | OutputRejected
     | DecisionRequested
@@ -486,7 +566,7 @@ TaskEvent = (
     | TaskRetried
 )
 MemoryEvent = Remembered | NoteSigned
-Event = ControlEvent | MemoryEvent | TaskEvent
+Event = ControlEvent | MemoryEvent | EnvelopeRefused | TaskEvent
 
 _KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode

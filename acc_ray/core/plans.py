@@ -56,6 +56,8 @@ class Step(Spec):
     def _check_reviewer(self) -> Self:
         if self.reviewer == self.role:
             raise ValueError("a role cannot review its own work. Name another.")
+        if "/" in self.role and (self.reviewer or self.timeout_s or self.max_iterations):
+            raise ValueError("a peer's role keeps its own reviewer and limits. Leave them out of its step.")
         return self
 
     @property

@@ -35,7 +35,7 @@ def narrower(one: str, other: str | None) -> str:
 
 
 def ask_tool(role: str) -> str:
-    return f"ask_{role}"[:64]
+    return f"ask_{role}".replace("/", "_")[:64]
 
 
 def _checked_aim(given: object) -> object:
@@ -67,6 +67,8 @@ class Setpoints(Spec):
     recall_tokens: Annotated[int, Field(ge=20, le=100_000)] = 600
     max_repeats: Annotated[int, Field(ge=1, le=1000)] = 3
     max_hops: Annotated[int, Field(ge=1, le=16)] = 4
+    peer_timeout_s: Annotated[float, Field(gt=0, le=10**8)] = 30
+    peer_expiry_s: Annotated[float, Field(gt=0, le=10**8)] = 7 * 86_400
     max_queued: Annotated[int, Field(ge=1, le=10**8)] = 100_000
 
 
@@ -149,6 +151,9 @@ class _Behaviour(Spec):
     reflexes: Annotated[bool | float, BeforeValidator(_checked_aim)] = False
     retention_days: Annotated[float | None, Field(gt=0)] = None
     delegates: Annotated[Sequence[str], NAMES] = ()
+    escalate_to: str | None = None
+    escalate: Annotated[Literal["on_failure", "always"], LOWER] = "on_failure"
+    wait_for_peer: bool = False
     task_types: Annotated[Sequence[str], NAMES] = ()
     reviewer: str | None = None
     max_iterations: Annotated[int, Field(ge=1, le=20)] = 3
@@ -200,8 +205,8 @@ class PinnedRole(_Behaviour):
     def _check_reflexes(self) -> Self:
         if self.reflexes and not (self.memory and is_closed(self.output)):
             raise ValueError("reflexes need memory, and an output of enums or truth values only.")
-        if self.reflexes and (self.require or self.delegates or any(tool.effect != "read" for tool in self.tools)):
-            raise ValueError("a reflex calls no tool, so the role can have no effects or delegates, and require none.")
+        if self.reflexes and (self.require or self.delegates_here or any(tool.effect != "read" for tool in self.tools)):
+            raise ValueError("a reflex calls no tool, so the role can have no effect, local delegate or required tool.")
         return self
 
     @property
@@ -235,6 +240,14 @@ class PinnedRole(_Behaviour):
     @cached_property
     def has_own_tools(self) -> bool:
         return any(tool.name not in PROPOSALS or not self.proposes for tool in self.tools)
+
+    @cached_property
+    def handed_to(self) -> tuple[str, ...]:
+        return tuple(role for tool in self.tools for role in tool.to or ())
+
+    @property
+    def delegates_here(self) -> bool:
+        return any("/" not in role for role in self.handed_to)
 
     @property
     def gives_verdicts(self) -> bool:

@@ -4,11 +4,24 @@ from acc_ray.core import events as ev
 from acc_ray.core.events import Value
 from acc_ray.core.markup import strip_invented
 from acc_ray.core.reviews import REVIEW, iterations_of
-from acc_ray.core.roles import PinnedRole
+from acc_ray.core.roles import PinnedRole, ask_tool
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import as_text
 
 MAX_WRITE_ATTEMPTS = 3  # of an idempotent call by one live agent, before a person is asked
+
+BEYOND_ITS_MODEL = frozenset(
+    [
+        "model_error",
+        "context_overflow",
+        "loop",
+        "invalid_output",
+        "invalid_tool_call",
+        "invented_call",
+        "truncated",
+        "review",
+    ]
+)
 
 Write = tuple[ev.TaskEvent, ...]
 
@@ -67,6 +80,8 @@ def end(
     task: TaskState, role: PinnedRole, state: ev.Ending, reason: str, detail: str, ruling: ev.Ruling | None = None
 ) -> Write:
     """An ending short of an answer. It keeps the text so far, unless a rule or a schema might have withheld it."""
+    if state == "failed" and reason in BEYOND_ITS_MODEL and (escalated := escalation(task, role, reason)):
+        return escalated
     # An answer that has yet to pass the gate is shown only as far as it was streamed.
     said = (turn.text for turn in reversed(task.turns) if turn.text and (turn.calls or turn.rejected))
     text = task.streamed or next(said, "")
@@ -76,6 +91,17 @@ def end(
     partial = text if text and may_show_early(role) else None
     closed = (ev.DecisionAnswered(asked.id, "cancelled", "task-ended") for asked in task.pending)
     return (*closed, ev.TaskEnded(state, reason, detail, partial, partial is not None, ruling, task.usage))
+
+
+def escalation(task: TaskState, role: PinnedRole, why: str) -> Write:
+    """Once, and never after an effect, which the other role would have again."""
+    effects = (getattr(role.tool_named.get(state.call.tool), "effect", "") for state in task.calls() if state.attempts)
+    if not role.escalate_to or task.has_escalated or task.pending or any(effect != "read" for effect in effects):
+        return ()
+    number, args = len(task.turns) + 1, {"task": as_text(task.request.input)}
+    return (
+        ev.Escalated(ev.Call(f"{number}.0", f"c{number:05}000", ask_tool(role.escalate_to), args, routes=True), why),
+    )
 
 
 def cancelled(task: TaskState, role: PinnedRole) -> Write:

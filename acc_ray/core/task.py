@@ -67,6 +67,10 @@ class TaskState(Value, frozen=True):
     retried_at: int = 0  # the number of its turns by then
     reviews: tuple[ev.Reviewed, ...] = ()
     run: ev.RunDue | None = None
+    retries: int = 0
+    has_escalated: bool = False
+    is_sent: bool = False  # to a peer
+    accepted_by_peer: bool = False
 
     @property
     def request(self) -> ev.Request:
@@ -89,11 +93,18 @@ class TaskState(Value, frozen=True):
 
     @property
     def parent(self) -> str | None:
-        return self.accepted.lineage.parent if self.accepted.lineage else None
+        return (self.accepted.lineage.parent or None) if self.accepted.lineage else None
 
     @property
     def outcome(self) -> ev.FeedbackGiven | None:
-        """The verdict on its answer from outside: a person's, else its reviewer's."""
+        """The verdict on its answer from outside: a person's, else its reviewer's. A peer's answer counts as good."""
+        if (
+            not (self.feedback or self.reviews)
+            and self.state == "completed"
+            and self.turns
+            and self.turns[-1].is_routed
+        ):
+            return ev.FeedbackGiven(True, to) if "/" in (to := self.turns[-1].calls[0].to) else None
         if self.feedback or not (self.ended and self.reviews and (last := self.reviews[-1]).reviewer and last.verdict):
             return self.feedback
         critiques = (review.critique for review in self.reviews if review.verdict not in ("GOOD", None))
@@ -158,6 +169,14 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.Reviewed():
             turns = (*task.turns[:-1], replace(task.turns[-1], review=event if event.verdict else None))
             return replace(task, turns=turns, reviews=(*task.reviews, event))
+        case ev.Escalated():
+            return replace(
+                task, turns=(*task.turns, Turn("", (CallState(event.call),))), has_escalated=True, streamed=""
+            )
+        case ev.Forwarded(stage=stage):
+            task = replace(task, is_sent=True, taint=joined(task.taint, [event.taint])) if event.ruling else task
+            is_accepted = task.accepted_by_peer or stage in ("peer", "peer_waiting")
+            return replace(task, parked=ev.TaskParked(stage, event.detail), accepted_by_peer=is_accepted)
         case ev.RunDue():
             return replace(task, run=event, usage=event.usage, spent=event.spent)
         case ev.ReflexAnswered():
@@ -184,9 +203,11 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
         case ev.CancelRequested():
             return replace(task, cancelled_by=event.by)
         case ev.TaskRetried(tops_up=True, share=ev.Share() as more):
+            task = replace(task, retries=task.retries + 1, is_sent=False, accepted_by_peer=False)
             return replace(task, ended=None, share=more + cost(task.spent))
         case ev.TaskRetried():
             task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
+            task = replace(task, retries=task.retries + 1, has_escalated=False, is_sent=False, accepted_by_peer=False)
             return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
         case ev.ModelFailedOver() | ev.CheckpointSaved():
             return task

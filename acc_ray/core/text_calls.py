@@ -13,9 +13,9 @@ from acc_ray.core.roles import PinnedRole, ask_tool
 
 _WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|<\|python_tag\|>)*+")
 _MARKER = re.compile(r"\[(?:SKILL: *(?P<skill>[\w-]+)|MCP: *(?P<server>[\w-]+)\.(?P<tool>[\w./-]+)) *(?=[{\]])")
-_MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP|ROUTE|PROPOSE_[A-Z_]+):|\[[A-Z_]{0,19}$|<[\w:]{0,40}$")
+_MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP|ROUTE|DELEGATE|PROPOSE_[A-Z_]+):|\[[A-Z_]{0,19}$|<[\w:]{0,40}$")
 _TEAM_MARKER = re.compile(
-    r"\[(ROUTE|PROPOSE_ROUTE|PROPOSE_SPAWN|PROPOSE_ROLE_UPDATE): *([\w-]+) *"
+    r"\[(ROUTE|DELEGATE|PROPOSE_ROUTE|PROPOSE_SPAWN|PROPOSE_ROLE_UPDATE): *([\w/-]+) *"
     r"(?::((?:[^\[\]\n]|\[[^\[\]\n]{0,80}\]){0,4000}))?\]"
 )
 MAX_CALLS_PER_REPLY = 128
@@ -61,15 +61,17 @@ def take_markers(text: str, read: Sequence[str]) -> tuple[str, tuple[RawCall, ..
 
 
 def take_team_markers(text: str, read: Sequence[str], role: PinnedRole, given: str) -> tuple[str, list[RawCall]]:
-    """The same for `[ROUTE:role:why]`, of which the first counts and stands alone, and for proposals."""
+    """The same for proposals, and for ROUTE and DELEGATE, of which the first counts and stands alone."""
     calls, rest, prose = [], text, without_code(text)
     for marker in islice(_TEAM_MARKER.finditer(text), MAX_CALLS_PER_REPLY + 1):
         kind, to, words = marker.groups("")
         if _is_quoted(marker[0], marker.start(), prose, read):
             continue
-        if kind.endswith("ROUTE") and role.delegates:
+        if kind == "DELEGATE":
+            to = next((name for name in role.handed_to if name.startswith(f"{to}/")), to)
+        if (hands_on := kind.endswith(("ROUTE", "DELEGATE"))) and role.handed_to:
             return "", [RawCall(ask_tool(to), json.dumps({"task": given}), routes=True)]
-        if not kind.endswith("ROUTE") and role.proposes:
+        if not hands_on and role.proposes:
             tool, arguments = proposal_in(kind, to, words)
             calls.append(RawCall(tool, json.dumps(arguments)))
             rest = rest.replace(marker[0], "", 1).strip()

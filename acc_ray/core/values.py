@@ -89,3 +89,9 @@ def checked_name(what: str, name: object) -> str:
     if isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable():
         return name
     raise BadInput(f"The {what} must be 1 to {MAX_NAME_CHARS} printable characters, not {name!r:.80}.")
+
+
+def checked_seconds(what: str, seconds: object) -> float:
+    if isinstance(seconds, int | float) and not isinstance(seconds, bool) and 0 < seconds <= 10**8:
+        return float(seconds)
+    raise BadInput(f"{what} takes a number of seconds above 0, not {seconds!r:.40}.")

@@ -11,6 +11,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, JournalDamaged, JournalError, NotFound
 from acc_ray.core.keys import ARBITER, OPERATOR, Key
+from acc_ray.core.peers import BRIDGE
 from acc_ray.core.standing import SCHEDULED, is_standing
 from acc_ray.core.task import TaskState, replay
 from acc_ray.journal import chain
@@ -239,7 +240,9 @@ class Journal:
         return self.db.query(f"SELECT {columns}, count(*) FROM tasks WHERE ended_at IS NULL GROUP BY {columns}")
 
     def queued(self, role: str) -> int:
-        sql = "SELECT count(*) FROM tasks WHERE role = ? AND ended_at IS NULL AND due = 0 AND owner IS NULL"
+        """For a peer's role, all of its outbox."""
+        sql = "SELECT count(*) FROM tasks WHERE role = ? AND ended_at IS NULL"
+        sql += "" if "/" in role else " AND due = 0 AND owner IS NULL"
         return int(self.db.query(sql, [role])[0][0])
 
     def owned_counts(self, role: str) -> dict[str, int]:
@@ -251,10 +254,19 @@ class Journal:
         where = "ended_at IS NULL AND (owner IS NOT NULL OR due <= ? OR held < ?)"
         return dict(self.db.query(f"SELECT role, count(*) FROM tasks WHERE {where} GROUP BY role", [now, control]))
 
+    def outbox(self) -> list[TaskRow]:
+        return sorted(self._task_rows("ended_at IS NULL AND role LIKE '%/%'", []), key=lambda row: row.seq)
+
+    def outbox_news(self, after: int, until: int) -> list[str]:
+        """Its tasks to which another than the bridge has written."""
+        sql = "SELECT task FROM events JOIN tasks ON tasks.id = events.task WHERE events.seq > ? AND events.seq <= ?"
+        rows = self.db.query(f"{sql} AND writer != ? AND role LIKE '%/%' ORDER BY events.seq", [after, until, BRIDGE])
+        return [*dict.fromkeys(row[0] for row in rows)]
+
     def halted_between(self, after: int, until: int) -> list[str]:
         """The tasks that ended or began to wait."""
-        sql = "SELECT task FROM events WHERE seq > ? AND seq <= ? AND kind IN ('task.ended', 'task.parked')"
-        return [row[0] for row in self.db.query(sql, [after, until])]
+        sql = "SELECT task FROM events WHERE seq > ? AND seq <= ? AND kind IN (?, ?, ?)"
+        return [row[0] for row in self.db.query(sql, [after, until, "task.ended", "task.parked", "task.forwarded"])]
 
     def endings(self, after: int, until: int) -> list[Row]:
         """Role, time, duration and state of the tasks that ended between two cursors."""

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.control import subject_of
 from acc_ray.core.errors import Duplicate, Fenced, Refused
+from acc_ray.core.peers import OVERDUE
 from acc_ray.journal.schema import NEVER, ControlRow, DecisionRow, Head, TaskRow
 
 FORGOTTEN = "[forgotten]"  # no rule can have this id
@@ -44,7 +45,7 @@ class Tables:
             raise Duplicate(f"Task {task_id!r} exists.")
         request = event.request
         row = TaskRow(task_id, seq, request.role, request.principal, request.session, request.batch, at)
-        row.parent = event.lineage.parent if event.lineage else None
+        row.parent = (event.lineage.parent or None) if event.lineage else None
         # Ready work is due at time zero, so that no change of the clock can hide it.
         self.tasks[task_id] = replace(row, state="running", owner=event.owner) if event.owner else replace(row, due=0)
 
@@ -79,6 +80,9 @@ class Tables:
                 if event.held:
                     return replace(row, held=self.head.control)
                 return replace(row, due=NEVER if event.until is None else event.until)
+            case ev.Forwarded():
+                self._wake(row.parent if event.stage == OVERDUE else None)
+                return replace(row, state="waiting", reason=event.stage, due=NEVER)
             case ev.DecisionRequested():
                 self.decisions[event.id] = DecisionRow(event.id, seq, row.id, event.type, event.expires_at)
                 return row

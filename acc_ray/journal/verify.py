@@ -13,6 +13,7 @@ from acc_ray.core.decisions import asked_digest, is_authentic
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import AccError, BadInput
 from acc_ray.core.keys import ARBITER, OPERATOR, is_signed
+from acc_ray.core.peers import BRIDGE
 from acc_ray.journal import chain
 from acc_ray.journal.erasure import ERASABLE_ALONE
 from acc_ray.journal.journal import PAGE, Journal
@@ -24,6 +25,8 @@ from acc_ray.journal.tables import Tables
 _ONLY_WRITER: dict[type, str] = {
     **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured, ev.NoteSigned, ev.ReflexSigned], ARBITER),
     **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
+    **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved], OPERATOR),
+    **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], BRIDGE),
 }
 
 

@@ -38,7 +38,10 @@ def of_task(seq: int, task: TaskState) -> Memory | None:
     request, feedback, ended = task.request, task.outcome, task.ended
     if not (task.recalled and ended) or ended.state == "blocked":
         return None
-    lines, judge = [f"Input: {clipped(request.input)}"], "a person" if task.feedback else "its reviewer"
+    lines, judge = (
+        [f"Input: {clipped(request.input)}"],
+        "a person" if task.feedback else "its reviewer" if task.reviews else "a peer",
+    )
     if feedback and feedback.corrected:
         lines.append(f"Right answer, by a person: {clipped(feedback.output)}")
     elif feedback and ended.reason == REVIEW:
@@ -94,7 +97,10 @@ def right_answer(task: TaskState) -> tuple[Json, ...]:
         return (feedback.output,)
     if not ended or ended.state != "completed":
         return ()
-    return (ended.output,) if (feedback.good if feedback else ended.source == "model") else ()
+    if feedback:
+        return (ended.output,) if feedback.good else ()
+    is_stopgap = any("/" in state.to and state.status != "ok" for state in task.calls())  # for a peer that failed it
+    return (ended.output,) if ended.source != "reflex" and not is_stopgap else ()
 
 
 def clipped(value: Json, most: int = SHOWN_CHARS) -> str:

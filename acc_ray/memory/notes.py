@@ -45,7 +45,13 @@ def _groups(episodes: list[Reviewed]) -> Iterator[list[Reviewed]]:
 def _note(tasks: list[TaskState], answer: str) -> ev.NoteSigned:
     inputs = [clipped(task.request.input, 160) for task in tasks[:QUOTED]]
     comments = [*dict.fromkeys(clipped(t.outcome.comment, 200) for t in tasks if t.outcome and t.outcome.comment)]
-    judges = "People" if all(task.feedback for task in tasks) else "Reviewers"
+    judges = (
+        "People"
+        if all(task.feedback for task in tasks)
+        else "Reviewers"
+        if any(task.reviews for task in tasks)
+        else "Peers"
+    )
     lines = [f"For inputs like: {' | '.join(inputs)}"]
     lines += [f"{judges} gave or confirmed the answer: {clipped(answer)}"] if answer else []
     lines += [f"{judges} said: {' | '.join(comments[-QUOTED:])}"] if comments else []

@@ -73,7 +73,7 @@ def learning_of(journal: Journal, name: str) -> Learning:
                     guesses[record.task_id] = guess
                 case ev.FeedbackGiven():
                     reviewed.add(record.task_id)
-                case ev.TaskEnded(state="completed", source="model" | "reflex") as ended:
+                case ev.TaskEnded(state="completed", source=source) as ended if source != "delegated" or role.handed_to:
                     reflexive.append(ended.source == "reflex")
                     spent += ended.usage
                     if guess := guesses.pop(record.task_id, ""):

@@ -5,9 +5,9 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import ray
@@ -18,6 +18,7 @@ from acc_ray.core.control import Pattern
 from acc_ray.core.errors import AccError, ModelUnavailable
 from acc_ray.core.memories import Findings, Query
 from acc_ray.core.models import Model
+from acc_ray.core.peers import BRIDGE
 from acc_ray.core.prompts import OnText, Prompt, Reply
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.journal import Journal
@@ -27,7 +28,7 @@ from acc_ray.runtime.observer import Observer, RoleMetrics
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, model_member
 
-START_TIMEOUT = 180.0
+START_TIMEOUT, PEER_TIMEOUT = 180.0, 3.0
 
 
 class _Shell:
@@ -129,7 +130,29 @@ class MemoryActor(_Shell):
         await self._inner.learn(role)
 
 
+class BridgeActor(_Shell):
+    def _open(self, host: "RayHost", member: Member) -> Any:
+        from acc_ray.runtime.bridge import Bridge
+
+        self._peers: Callable[[str], RayHost] = cache(partial(RayHost, self._site))
+        return Bridge(self._site, host.call, self._call_peer, _exit)
+
+    async def exchange(self, client: str, submissions: bytes) -> bytes:
+        return bytes(await self._inner.exchange(client, submissions))
+
+    async def receive(self, envelope: bytes) -> None:
+        self._inner.receive(envelope)
+
+    async def _call_peer(self, name: str, envelope: bytes) -> None:
+        try:
+            async with asyncio.timeout(PEER_TIMEOUT):
+                await self._peers(name).call(BRIDGE, "receive", envelope)
+        except (TimeoutError, ConnectionError, AccError):
+            raise ConnectionError(f"{name} does not answer on this Ray cluster") from None
+
+
 _SHELLS = {
+    "bridge": BridgeActor,
     "memory": MemoryActor,
     "arbiter": ArbiterActor,
     "observer": ObserverActor,

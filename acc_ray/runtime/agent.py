@@ -19,10 +19,9 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.schema import TaskRow
 from acc_ray.journal.writer import Writer
-from acc_ray.runtime import intake
 from acc_ray.runtime.desk import Desk, Outfit
 from acc_ray.runtime.intake import Notice, Submission
-from acc_ray.runtime.mailbox import Mailbox
+from acc_ray.runtime.mailbox import Mailbox, Mailboxes
 from acc_ray.runtime.ownership import EFFECT_GRACE, Owned
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.run import run
@@ -46,7 +45,7 @@ class Agent:
         self._desk = Desk(journal, writer, agent_id, self._me, outfit, self)
         self._id, self._call, self._busy_at = agent_id, outfit.call, time.monotonic()
         self._lingering: set[str] = set()  # parents, which hold no slot
-        self._mailboxes: dict[str, Mailbox] = {}
+        self._mailboxes = Mailboxes()
         self._jobs: set[asyncio.Task[None]] = set()
         self._held: dict[str, Owned | None] = {}  # None while the claim commits
         self._suspect: str | None = None  # runs alone, or waits until it can
@@ -55,17 +54,9 @@ class Agent:
         self._scheduler = asyncio.create_task(self._schedule())
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
-        new = intake.decode_submissions(submissions)
-        if not new and client not in self._mailboxes:  # it stayed away too long, and must read the journal
-            return intake.encode(("", 0, []))
-        mailbox = self._mailboxes.setdefault(client, Mailbox())
-        for ticket, submission in new.items():
-            mailbox.owed += 1
-            self._spawn(self._serve(mailbox, ticket, submission))
-        notices = await mailbox.collect()
-        if mailbox.idle and self._mailboxes.get(client) is mailbox:
-            del self._mailboxes[client]
-        return intake.encode((self._me, len(self._held) - len(self._lingering), notices))
+        return await self._mailboxes.exchange(
+            client, submissions, self._me, lambda *given: self._spawn(self._serve(*given)), self._taken
+        )
 
     async def call(self, name: str, method: str, *arguments: Any) -> Any:
         """A child for this very agent needs no Ray."""
@@ -169,8 +160,10 @@ class Agent:
             self._wake.set()
 
     def _room(self) -> int:
-        taken = len(self._held) - len(self._lingering)
-        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - taken
+        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - self._taken()
+
+    def _taken(self) -> int:
+        return len(self._held) - len(self._lingering)
 
     def _interrupt(self, task_ids: Iterable[str]) -> None:
         for owned in filter(None, [*map(self._held.get, task_ids)]):
@@ -231,7 +224,7 @@ class Agent:
             if self._held[self._suspect] is None or self._journal.task_rows([self._suspect])[0].recoveries:
                 return
         self._suspect = None
-        self._mailboxes = {client: mailbox for client, mailbox in self._mailboxes.items() if not mailbox.abandoned}
+        self._mailboxes.sweep()
         rows = [row for row in self._journal.in_hand(self._role, control) if row.id not in self._held]
         # A task of our own that no job holds lost its job to an error, and is as much an orphan.
         alive = {lease.holder for lease in Leases(self._journal).live().values()} - {self._me} if rows else set()

@@ -14,6 +14,7 @@ from acc_ray.core.control import Control, Pattern, declared_digest
 from acc_ray.core.decisions import is_approved
 from acc_ray.core.errors import AccError, BadInput, Refused, ToolError
 from acc_ray.core.keys import ARBITER
+from acc_ray.core.peers import BRIDGE
 from acc_ray.core.proposals import amended
 from acc_ray.core.roles import SPAWN, PinnedRole
 from acc_ray.core.values import JsonObject, digest_of
@@ -55,6 +56,7 @@ class Arbiter:
             if writes := self._changes(before, deployment, roles):
                 self._journal.commit(self._key, writes)
             stale = {id for role in roles if self._needs_new_process(before, role) for id in role.agent_ids}
+            stale |= {BRIDGE} if before.nats != self._journal.control().nats else set()
             await self._staff.start(stale)
             await asyncio.to_thread(self._retire_old_tasks)
             self._seal()
@@ -129,7 +131,7 @@ class Arbiter:
         return [Write(None, events, artifacts=deployment.artifacts), *self._voided(changed)] if events else []
 
     def _new_keys(self, control: Control, roles: list[PinnedRole]) -> list[ev.KeyRegistered]:
-        agent_ids = dict.fromkeys(id for role in roles for id in role.agent_ids)
+        agent_ids = dict.fromkeys([*(id for role in roles for id in role.agent_ids), BRIDGE])
         keys = {id: self._journal.home.key(id, create=True).public for id in agent_ids}
         return [ev.KeyRegistered(id, key) for id, key in keys.items() if control.keys.get(id) != key]
 

@@ -52,6 +52,8 @@ async def see_through(desk: Desk, child: Submission) -> Result:
     try:
         if not (role := desk.role(child.request.role)).replicas:
             raise BadInput(f"Role {role.name!r} has no agents. Raise its replicas.")
+        if child.request.images and "/" in role.name:
+            raise BadInput("Images are not sent to a peer.")
         if child.wait:
             return await desk.dispatcher.run(child, role)
         await desk.dispatcher.submit(child, role)

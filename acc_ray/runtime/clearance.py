@@ -3,21 +3,36 @@
 import secrets
 import time
 from collections.abc import Awaitable
+from typing import Protocol
 
 from acc_ray.core import events as ev
+from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action, is_authentic
 from acc_ray.core.pii import kinds_in
+from acc_ray.core.roles import PinnedRole
 from acc_ray.core.steps import Write, doubt_subject, end
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import Json, words_of
-from acc_ray.governance.gate import STOP, gate_input, reasons
-from acc_ray.runtime.desk import Kit
+from acc_ray.governance.gate import STOP, Gate, gate_input, reasons
 from acc_ray.runtime.presence import is_dead
 
 SOURCES_SHOWN = 20
 
 
-def text_action(kit: Kit, kind: str, subject: str, value: Json) -> Action:
+class Warrant(Protocol):
+    """A role and its gate, at one control version."""
+
+    @property
+    def control(self) -> Control: ...
+
+    @property
+    def role(self) -> PinnedRole: ...
+
+    @property
+    def gate(self) -> Gate: ...
+
+
+def text_action(kit: Warrant, kind: str, subject: str, value: Json) -> Action:
     """The input or the answer, as rules read it."""
     if kind not in kit.role.ruled:
         return Action(kind, subject, kind, {})
@@ -28,7 +43,7 @@ def text_action(kit: Kit, kind: str, subject: str, value: Json) -> Action:
     return Action(kind, subject, kind, args)
 
 
-def rule_on(kit: Kit, task: TaskState, action: Action, upfront: int = 0) -> Awaitable[ev.Ruling]:
+def rule_on(kit: Warrant, task: TaskState, action: Action, upfront: int = 0) -> Awaitable[ev.Ruling]:
     """An approval counts only if the operator signed it for exactly this action."""
     answer = question.answered if (question := task.questions.get(action.subject)) else None
     approved = bool(
@@ -37,7 +52,7 @@ def rule_on(kit: Kit, task: TaskState, action: Action, upfront: int = 0) -> Awai
     return kit.gate.decide(gate_input(kit.role, action, task, approved, time.time(), upfront))
 
 
-def ask(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
+def ask(kit: Warrant, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
     what = f"Calling {action.tool}" if action.kind == "tool" else f"The {action.kind}"
     more = f" and {extra} more" if (extra := len(task.taint) - SOURCES_SHOWN) > 0 else ""
     sources = f" Untrusted text came from: {', '.join(task.taint[:SOURCES_SHOWN])}{more}." if task.taint else ""
@@ -57,14 +72,14 @@ def ask(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
     return (asked,)
 
 
-def hold_if_stopped(kit: Kit, ruling: ev.Ruling) -> Write:
+def hold_if_stopped(kit: Warrant, ruling: ev.Ruling) -> Write:
     if not (kit.control.stop and STOP in ruling.rule_ids):
         return ()
     detail = f"Held by {reasons(ruling)}. {kit.control.stop.by} set it; `acc resume` lifts it."
     return (ev.TaskParked("stopped", detail, held=True),)
 
 
-def withhold(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
+def withhold(kit: Warrant, task: TaskState, action: Action, ruling: ev.Ruling) -> Write:
     """What follows when a model call or an answer is not allowed."""
     if ruling.verdict == "ask":
         return ask(kit, task, action, ruling)
@@ -72,7 +87,7 @@ def withhold(kit: Kit, task: TaskState, action: Action, ruling: ev.Ruling) -> Wr
     return hold_if_stopped(kit, ruling) or end(task, kit.role, "blocked", ruling.rule_ids[0], detail, ruling)
 
 
-def doubt(kit: Kit, state: CallState) -> Write:
+def doubt(kit: Warrant, state: CallState) -> Write:
     call, dead = state.call, is_dead(state.runner or "")
     whether = "The process that ran it is dead." if dead else "The process that ran it lives, so it may still finish."
     whether = state.text or whether

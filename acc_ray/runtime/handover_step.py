@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import SPENT, held_by, left_of
+from acc_ray.core.peers import OVERDUE
 from acc_ray.core.results import Result, result_of
-from acc_ray.core.roles import RUN_PLAN
+from acc_ray.core.roles import RUN_PLAN, PinnedRole
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import as_text
 from acc_ray.runtime import children
@@ -36,7 +37,7 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
             return await children.rejoin(owned.desk, begun[child_id]) if waits_here else result_of(begun[child_id])
         if task.cancelled_by:
             return children.never_began(child_id, "cancelled", "")
-        child = children.handed_on(task, kit.role, state.call.id, _request(task, state), share)
+        child = children.handed_on(task, kit.role, state.call.id, _request(task, kit.role, state), share)
         return await children.see_through(owned.desk, replace(child, wait=waits_here))
 
     async def outcomes() -> list[Result]:
@@ -53,7 +54,7 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
     events: list[ev.TaskEvent] = []
     artifacts: list[bytes] = []
     for state, result in zip(calls, results, strict=True):
-        if result.state in ev.ENDED:
+        if result.state in ev.ENDED or result.reason == OVERDUE:
             most = MAX_RESULT_BYTES if state.call.routes else kit.role.setpoints.max_result_chars
             event, more = finished(state.call, *_report(state, result), 0, most)
             events += [ev.Gathered(result.usage, result.taint), event]
@@ -61,17 +62,23 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
     await owned.commit(events or [children.waiting_for(task, results)], artifacts=artifacts)
 
 
-def _request(task: TaskState, state: CallState) -> ev.Request:
-    call = state.call
+def _request(task: TaskState, role: PinnedRole, state: CallState) -> ev.Request:
+    call, own = state.call, task.request
     if call.tool == RUN_PLAN:
-        return ev.Request(task.request.role, None, plan=call.args)
-    if call.routes:
-        return ev.Request(state.to, task.request.input, images=task.request.images)
-    return ev.Request(state.to, call.args["task"])
+        return ev.Request(own.role, None, plan=call.args)
+    request = (
+        ev.Request(state.to, own.input, images=own.images) if call.routes else ev.Request(state.to, call.args["task"])
+    )
+    if "/" not in state.to:
+        return replace(request, wait_for_peer=own.wait_for_peer, expires_in=own.expires_in)
+    patience = None if role.wait_for_peer or own.wait_for_peer else role.setpoints.peer_timeout_s
+    return replace(request, patience=patience, expires_in=own.expires_in or role.setpoints.peer_expiry_s)
 
 
 def _report(state: CallState, result: Result) -> tuple[ev.Outcome, str]:
     if result.state == "completed":
         return "ok", as_text(result.output)
+    if result.reason == OVERDUE:
+        return "error", f"Error: {state.to} gave no result in time, and may have done part of it. Do the work yourself."
     who = "the plan" if state.call.tool == RUN_PLAN else state.to
     return "error", f"Error: {who} ended as {result.state} ({result.reason}). {result.detail}".strip()

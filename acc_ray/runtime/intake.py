@@ -54,7 +54,8 @@ class Intake:
     async def accept(self, submission: Submission, role: PinnedRole, owner: str | None) -> tuple[TaskState | None, int]:
         """The new task and the control version, or no task if this one was accepted before."""
         journal, request, lineage = self._journal, masked(submission.request), submission.lineage
-        if queues := owner is None and lineage is None:
+        parent = (lineage.parent or None) if lineage else None
+        if queues := owner is None and not parent:
             self._take_place(submission.task_id, role)
         taint = joined(["input"] if request.untrusted else [], lineage.taint if lineage else ())
         sees_until = journal.head().seq if request.session else 0
@@ -77,7 +78,7 @@ class Intake:
             control = await self._writer().write(Write(submission.task_id, [accepted], artifacts=submission.images))
         except Duplicate:
             task = journal.task(submission.task_id)
-            if task.parent != (lineage and lineage.parent):
+            if task.parent != parent:
                 raise BadInput(f"The id {task.id!r} belongs to another task. Give new work a new id.") from None
             if lineage is None:
                 check_same(task, request)

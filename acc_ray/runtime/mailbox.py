@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from acc_ray.runtime.intake import Notice
+from acc_ray.runtime import intake
+from acc_ray.runtime.intake import Notice, Submission
 
 LONGEST_CALL = 2.0
 ABANDONED_AFTER = 60.0
@@ -45,3 +47,31 @@ class Mailbox:
     def _answer(self, count: int) -> None:
         for _ in range(min(count, len(self.calls))):
             self.calls.popleft().set_result(None)
+
+
+class Mailboxes:
+    def __init__(self) -> None:
+        self._of: dict[str, Mailbox] = {}
+
+    async def exchange(
+        self,
+        client: str,
+        submissions: bytes,
+        me: str,
+        serve: Callable[[Mailbox, int, Submission], None],
+        load: Callable[[], int],
+    ) -> bytes:
+        new = intake.decode_submissions(submissions)
+        if not new and client not in self._of:  # it stayed away too long, and must read the journal
+            return intake.encode(("", 0, []))
+        mailbox = self._of.setdefault(client, Mailbox())
+        for ticket, submission in new.items():
+            mailbox.owed += 1
+            serve(mailbox, ticket, submission)
+        notices = await mailbox.collect()
+        if mailbox.idle and self._of.get(client) is mailbox:
+            del self._of[client]
+        return intake.encode((me, load(), notices))
+
+    def sweep(self) -> None:
+        self._of = {client: mailbox for client, mailbox in self._of.items() if not mailbox.abandoned}

@@ -15,7 +15,7 @@ from acc_ray.core.pii import redact, redact_answer
 from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, recollection, room_for, size_of, tokens_in
 from acc_ray.core.proposals import PROPOSING
 from acc_ray.core.roles import PROPOSALS, READ_RESULT
-from acc_ray.core.steps import end, may_stream, missing_tools
+from acc_ray.core.steps import end, escalation, may_stream, missing_tools
 from acc_ray.core.task import TaskState, apply
 from acc_ray.core.text_calls import recover_calls, take_markers, take_team_markers
 from acc_ray.core.values import as_text
@@ -45,6 +45,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)
     if recalls:  # only now, since an embedder must not read an input that the gate denies
         return await recall(owned, kit, history, ruling)
+    if kit.role.escalate == "always" and (escalated := escalation(task, kit.role, "")):
+        return owned.note(escalated[0])
     asked = kit.models.chain[0]
 
     def prompt_for(model: Model) -> Prompt:

@@ -58,7 +58,7 @@ def _query(role: PinnedRole, task: TaskState, earlier_turns: int) -> Query:
         and role.mode != "PLAN"
         and any(t.effect != "read" for t in role.tools)
     )
-    can_send = any(tool.destination or tool.to for tool in role.tools)
+    can_send = role.delegates_here or any(tool.destination for tool in role.tools)
     return Query(
         role.name,
         task.request.principal,

@@ -6,6 +6,7 @@ from typing import Literal
 from acc_ray.core.control import Control
 from acc_ray.core.memories import MEMORY
 from acc_ray.core.models import EMBEDDED_MODEL, Model
+from acc_ray.core.peers import BRIDGE
 from acc_ray.core.values import digest_of
 
 OBSERVER = "observer"
@@ -14,7 +15,7 @@ OBSERVER = "observer"
 @dataclass(frozen=True)
 class Member:
     name: str
-    kind: Literal["arbiter", "observer", "agent", "model", "memory"]
+    kind: Literal["arbiter", "observer", "agent", "model", "memory", "bridge"]
     model: Model | None = None
 
 
@@ -25,7 +26,7 @@ def model_member(model: Model) -> Member:
 
 
 def members_of(control: Control) -> dict[str, Member]:
-    members = [Member(OBSERVER, "observer")]
+    members = [Member(OBSERVER, "observer"), *[Member(BRIDGE, "bridge")] * control.needs_bridge]
     for role in map(control.role, control.roles):
         members += [Member(agent_id, "agent") for agent_id in role.agent_ids]
         members += [Member(MEMORY, "memory")] if role.needs_memory else []

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 
 from acc_ray.core.errors import AccError, NotFound, NotRunning
+from acc_ray.core.peers import OVERDUE
 from acc_ray.core.results import Result, result_of
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.schema import TaskRow
@@ -17,14 +18,16 @@ GRACE = 4.0  # a machine that wakes from sleep renews its leases within this tim
 
 def needs_a_person(journal: Journal, row: TaskRow, control: int) -> bool:
     if row.state == "waiting" and row.reason == CHILD and row.due != 0:
-        return any(_is_stuck(below, control) for below in journal.below(row.id, only_open=True))
+        return any(
+            each.reason != OVERDUE and _is_stuck(each, control) for each in journal.below(row.id, only_open=True)
+        )
     return _is_stuck(row, control)
 
 
 def _is_stuck(row: TaskRow, control: int) -> bool:
     if row.state != "waiting" or (row.due is not None and row.due <= time.time()):
         return False
-    return row.reason in ("approval", "in_doubt") or row.held == control
+    return row.reason in ("approval", "in_doubt", "offline", "held", "peer_waiting", OVERDUE) or row.held == control
 
 
 class Liveness:

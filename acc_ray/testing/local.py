@@ -22,6 +22,7 @@ from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
+from acc_ray.core.peers import BRIDGE, Nats
 from acc_ray.core.prompts import Backend
 from acc_ray.core.roles import Code, Role
 from acc_ray.journal.home import Home
@@ -36,6 +37,9 @@ from acc_ray.runtime.roster import Member
 from acc_ray.tools.code import fingerprint
 
 _SCRIPTED = Model("openai_compat", model="scripted", base_url="http://scripted.invalid", max_retries=0)
+
+
+_BRIDGES: dict[str, tuple[dict[str, Any], asyncio.AbstractEventLoop]] = {}  # this process is their cluster
 
 
 class LocalCollective(Collective):
@@ -55,6 +59,8 @@ def start(
     headless: bool = False,
     index: Index | None = None,
     rebuild_index: bool = False,
+    nats: Nats | None = None,
+    bridge_enabled: bool | None = None,
 ) -> LocalCollective:
     """Tools are called as they are, not copied, so a test sees what they change. No project file is read."""
     place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
@@ -63,8 +69,16 @@ def start(
     empty = Project(place.path / CONFIG_NAME, Settings())  # for the shipped roles
     given = [empty.role(role) if isinstance(role, str) else role for role in listed(roles)]
     given += empty.named_by([role for role in given if isinstance(role, Role)], signed_roles(place))
-    setup = make_setup(name, place, given, declared, code, Wishes(headless, index, rebuild_index), project=None)
-    channel, created = launch(setup, lambda holder, uuid: _LocalCrew(place, code, opener))
+    setup = make_setup(
+        name,
+        place,
+        given,
+        declared,
+        code,
+        Wishes(headless, index, rebuild_index, empty.nats(nats), bridge_enabled),
+        project=None,
+    )
+    channel, created = launch(setup, lambda holder, uuid: _LocalCrew(name, place, code, opener))
     if home is None:
         weakref.finalize(channel, rmtree, place.path, ignore_errors=True)
     return LocalCollective(channel, created)
@@ -89,7 +103,8 @@ class _LiveCode:
 class _LocalCrew:
     """Both the client's way to the actors and the arbiter's host for them."""
 
-    def __init__(self, home: Home, code: _LiveCode, opener: OpenBackend) -> None:
+    def __init__(self, name: str, home: Home, code: _LiveCode, opener: OpenBackend) -> None:
+        self._name = name
         self.holder = Holder(secrets.token_hex(8), "in-process", "", "", socket.gethostname(), os.getpid())
         self._site, self._outfit = Site(home, self.holder.id), Outfit(code.load, opener, self.call, False)
         self._actors: dict[str, Any] = {}
@@ -137,6 +152,18 @@ class _LocalCrew:
                 from acc_ray.runtime.librarian import Librarian
 
                 return Librarian(self._site, self.call, on_fenced)
+            case "bridge":
+                from acc_ray.runtime.bridge import Bridge
+
+                _BRIDGES[self._name] = self._actors, asyncio.get_running_loop()
+                return Bridge(self._site, self.call, _call_peer, on_fenced)
             case "agent":
                 return Agent(self._site, member.name, self._outfit, on_fenced)
         return Presence(self._site, member.name, on_fenced)  # each agent loads the embedded model for itself
+
+
+async def _call_peer(name: str, envelope: bytes) -> None:
+    actors, loop = _BRIDGES.get(name, ({}, None))
+    if loop is None or BRIDGE not in actors:
+        raise ConnectionError(f"{name} does not run in this process")
+    loop.call_soon_threadsafe(lambda: BRIDGE in actors and actors[BRIDGE].receive(envelope))

@@ -1,6 +1,7 @@
 """From a role with Python objects in it to one that is plain data."""
 
 import inspect
+import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
@@ -34,6 +35,7 @@ class Pinner:
     folder: Path  # relative paths start here
     offered: Callable[[McpServer], list[ToolSpec]]
     purposes: dict[str, str]  # of all the collective's roles
+    offers: dict[str, str] = field(default_factory=dict)  # the same of its peers' roles
     _tools_of: dict[str, list[ToolSpec]] = field(default_factory=dict)  # roles share servers
 
     def pin(self, role: Role) -> PinnedRole:
@@ -56,12 +58,16 @@ class Pinner:
 
     def _team(self, role: Role, tools: list[ToolSpec]) -> JsonObject:
         others = sorted(self.purposes.keys() - {role.name})
-        delegates = others if EVERY_ROLE in role.delegates else [*dict.fromkeys(role.delegates)]
+        named = [name for each in role.delegates for name in (others if each == EVERY_ROLE else [each])]
+        delegates = [*dict.fromkeys([*named, *filter(None, [role.escalate_to])])]
         for name in (*delegates, *filter(None, [role.reviewer])):
-            if name not in others:
+            if name not in others and not re.fullmatch(r"[\w-]+/[\w-]+", name, re.ASCII):  # a peer may be joined later
                 why = "itself" if name == role.name else f"{name!r}, which is no role of the collective"
                 raise BadInput(f"it cannot hand work to {why}. {suggest(name, others) if others else ''}".strip())
-        tools = tools + [team.ask_spec(name, self.purposes[name]) for name in delegates]
+        if role.escalate == "always" and not role.escalate_to:
+            raise BadInput("escalate is always, and escalate_to names no role. Name one.")
+        known = self.purposes | self.offers
+        tools = tools + [team.ask_spec(name, known.get(name, "work that is too hard for you.")) for name in delegates]
         if RUN_PLAN in role.tools:
             # A plan must not be a way around a rule on handing work on.
             ruled = {rule.tool for rule in role.rules if rule.on == "tool" and rule.fields <= {"task"}}

@@ -1,0 +1,1 @@
+"""What passes between collectives: envelopes, and JetStream to carry them."""

@@ -1,0 +1,52 @@
+"""What collectives say to each other. The one that asks repeats itself until it has an answer, so any may be lost."""
+
+from acc_ray.core import events as ev
+from acc_ray.core.values import Json
+
+
+class _Message(ev.Value, frozen=True, tag=True):
+    id: str  # of the asker's task
+    attempt: int  # how often it has been retried
+
+
+class Ask(_Message, frozen=True):
+    role: str
+    input: Json
+    ttl: float  # seconds for which it may still be accepted
+    principal: str = ""
+    mode: str | None = None
+    session: str | None = None
+    taint: tuple[str, ...] = ()
+    path: tuple[str, ...] = ()  # as collective/role
+    hops: int | None = None
+    share: ev.Share | None = None
+    headless: bool = False
+
+
+class Poll(_Message, frozen=True):
+    pass
+
+
+class Cancel(_Message, frozen=True):
+    pass
+
+
+class Accepted(_Message, frozen=True):
+    needs_a_person: bool = False
+
+
+class NotYet(_Message, frozen=True):
+    """It is not accepted, and should be asked again."""
+
+
+class Answer(_Message, frozen=True):
+    state: ev.Ending
+    reason: str
+    detail: str = ""
+    output: Json = None
+    usage: ev.Usage = ev.Usage()
+
+
+Question = Ask | Poll | Cancel
+Response = Accepted | NotYet | Answer
+Message = Question | Response
