@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/acc demo
 
 test: .venv/installed
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from acc_ray.bridge.server import find_program
 ACC = Path(sys.executable).with_name("acc")
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never came true"
@@ -95,6 +95,9 @@ def write_nats(folder, edges):
     command = [ACC, "--collective", "hub", "bridge", "init", "--host", "127.0.0.1", "--into", folder, *words]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     cable = Cable(int(ports["--leaf-port"]))
+    server = json.loads((path := folder / "hub" / "nats.conf").read_text())
+    server["leafnodes"]["advertise"] = f"127.0.0.1:{cable.port}"
+    path.write_text(json.dumps(server))
     for edge in edges:
         port = str(free_port())  # on one machine, each leaf needs its own
         for path in (folder / edge / "nats.conf", folder / edge / "client.json"):

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -17,6 +18,7 @@ from acc_ray.models.embedded.files import embedder_files, prepare
 from acc_ray.runtime.cluster import Cluster
 from acc_ray.tools.sandbox.run import landlock_abi
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a background job, and its children
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -27,7 +27,7 @@ def refund(cents: int) -> str:
 '''
 ROLE = """
 purpose: Help.
-task_types: [SUPPORT]
+knowledge_tags: [SUPPORT]
 tools: ["shop_tools:refund"]
 rules: [{id: big-refund, when: {cents: {gt: 10000}}, then: ask}]
 """
@@ -56,7 +56,7 @@ def standing(tmp_path_factory):
     where = {"cwd": folder, "env": {n: v for n, v in os.environ.items() if n[:4] != "ACC_"} | {"RAY_ADDRESS": "local"}}
     with ChatServer() as server:
         make_project(folder, server.url)
-        assert cli("up", "--home", "home", **where).stderr.count("task_types") == 1
+        assert cli("up", "--home", "home", **where).stderr.count("knowledge_tags") == 1
         try:
             agent = psutil.Process(json_of("status", "--home", "home", **where)["agents"][0]["pid"])
             launcher = agent.parent().parent()

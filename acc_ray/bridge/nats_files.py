@@ -39,6 +39,7 @@ def write_all(
     for folder in folders.values():
         folder.mkdir(0o700, parents=True, exist_ok=True)
     authority, home = _certify(folders[hub], host), folders.pop(hub)
+    where = f"[{host}]" if ":" in host else host
     users: list[JsonObject] = [{"nkey": _nkey(home), "permissions": _of_hub(hub)}]
     for name, folder in folders.items():
         password = _kept(folder / "leaf.password", secrets.token_hex(24).encode()).decode()
@@ -46,7 +47,6 @@ def write_all(
         users.append(
             {"user": name, "password": password, "permissions": rights, "allowed_connection_types": ["LEAFNODE"]}
         )
-        where = f"[{host}]" if ":" in host else host
         remote = {"url": f"tls://{name}:{password}@{where}:{leaf_port}", "tls": {"ca_file": "ca.pem"}}
         leaf = {"leafnodes": {"remotes": [remote], "reconnect": 1}}
         leaf |= {"authorization": {"users": [{"nkey": _nkey(folder), "permissions": rights}]}}
@@ -56,7 +56,10 @@ def write_all(
     listen = "127.0.0.1" if host in ("localhost", "127.0.0.1") else "[::]" if ":" in host else "0.0.0.0"
     server = {"jetstream": {"store_dir": "store", "domain": DOMAIN}, "authorization": {"users": users}}
     _write(
-        home, hub, port, server | {"leafnodes": {"listen": f"{listen}:{leaf_port}", "tls": tls, "no_advertise": True}}
+        home,
+        hub,
+        port,
+        server | {"leafnodes": {"listen": f"{listen}:{leaf_port}", "tls": tls, "advertise": f"{where}:{leaf_port}"}},
     )
     return [home, *folders.values()]
 

@@ -57,7 +57,7 @@ class Bridge:
         journal.write(key, Write(None, [ev.AgentStarted(BRIDGE, self._presence.incarnation)]))
         self._control, self._policy = journal.control(), Policy.load(site.home.path / "cache")
         self._me, self._epoch, self._key = Identity(self._control.name, key), self._control.version, key
-        self._writer, self._mailboxes = Writer(journal, key), Mailboxes()
+        self._writer, self._mailboxes = Writer(journal, key, alone=lambda: len(self._outbox.entries) < 2), Mailboxes()
         self._intake = Intake(journal, lambda: self._writer)
         self._dispatcher = Dispatcher(journal, self._intake, call, in_actor=True)
         self._warrants: dict[str, _Warrant] = {}
