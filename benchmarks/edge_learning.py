@@ -26,6 +26,7 @@ def main(path):
     with Path(path).open(newline="") as file:
         rows = [(row["text"], row["category"]) for row in csv.DictReader(file)]
     random.Random(1).shuffle(rows)
+    ThreadingHTTPServer.request_queue_size = 1024  # the whole outbox arrives at once
     server = ThreadingHTTPServer(("127.0.0.1", 0), Oracle)
     server.labels, (texts, labels) = dict(rows), zip(*rows, strict=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -33,7 +33,7 @@ def main(count=10_000, rounds=4, only=None):
     chance, began = random.Random(0), time.monotonic()
     with (
         tempfile.TemporaryDirectory() as folder,
-        model_server(200) as url,
+        model_server(400) as url,
         rig(folder, url, {"max_parallel_tasks": 64}) as world,
     ):
         hub, edge, faults = world.hub, world.edge, faults_of(world, chance)
