@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from acc_ray.client.task import TaskWaiting as TaskWaiting
     from acc_ray.core.errors import AccError as AccError
     from acc_ray.core.errors import BadInput as BadInput
+    from acc_ray.core.errors import ModelError as ModelError
     from acc_ray.core.errors import NoRoleFits as NoRoleFits
     from acc_ray.core.errors import NotFound as NotFound
     from acc_ray.core.errors import NotRunning as NotRunning
@@ -52,7 +53,16 @@ _NAMES_IN = {
     "client.plans": ["PlanRun"],
     "client.standing": ["StandingTask"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],
-    "core.errors": ["AccError", "BadInput", "NoRoleFits", "NotFound", "NotRunning", "OutcomeUnknown", "QueueFull"],
+    "core.errors": [
+        "AccError",
+        "BadInput",
+        "ModelError",
+        "NoRoleFits",
+        "NotFound",
+        "NotRunning",
+        "OutcomeUnknown",
+        "QueueFull",
+    ],
     "core.mcp": ["McpServer", "McpTool"],
     "core.memories": ["Index"],
     "core.models": ["Model"],

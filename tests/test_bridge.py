@@ -193,6 +193,7 @@ def test_a_late_result_is_recorded_and_overwrites_nothing(world):
         CLERK.but(setpoints=acc.Setpoints(peer_timeout_s=0.5)), script=["[DELEGATE:hub:x]", "Mine."], experts=slow
     )
     assert edge.run("clerk", "go", id="t").output == "Mine."
+    assert edge.task("t").peek().detail.startswith("Done without hub/expert.")
     world.is_cut = False
     assert (edge.task("t/1.0").result(10).output, edge.task("t").peek().output, edge.verify().ok) == (
         "Late.",
@@ -340,6 +341,7 @@ def test_the_commands_invite_join_list_and_remove(world):
     assert cli("run", "hub/expert", "hello", "--home", edge.home).stdout == "hello\n"
     assert "up ray" in cli("peers", "list", "--home", edge.home).stdout
     world.cut(edge)
+    assert "Its link is down" in cli("doctor", "--no-probe", "--home", edge.home).stdout
     task = edge.submit("hub/expert", "go")
     cli("peers", "remove", "hub", "--home", edge.home)
     with pytest.raises(acc.TaskError, match="peer_removed"):
@@ -364,3 +366,49 @@ def test_no_altered_envelope_opens_to_another_body(body, place, change):
     assert other.open(envelope)[1] == body
     with suppress(Unacceptable):
         assert other.open(bytes(altered)) == other.open(envelope)
+
+
+def test_an_accepted_task_outlasts_its_expiry_and_a_cut(world):
+    _, edge = world.pair(experts=lambda prompt: asyncio.sleep(0.5, "Done."))
+    task = edge.submit("hub/expert", "go", expires_in=0.4)
+    until(lambda: task.peek().reason == "peer")
+    world.cut(edge)
+    time.sleep(0.3)
+    world.is_cut = False
+    assert task.result(10).output == "Done."
+
+
+def test_a_retry_is_taken_up_once_however_often_it_is_asked_for(world):
+    hub, edge = world.pair(experts=[])
+    world.cut(edge)
+    task = edge.submit("hub/expert", "go", expires_in=1.5)
+    until(lambda: task.state == "failed")
+    world.is_cut = False
+    until(lambda: edge.peers()[0].link == "up")
+    world.lose = lambda to: to == "edge" and len(world.carried[-1][1]) > 560
+    task.retry()
+    until(lambda: hub.status().tasks.get("failed"))
+    time.sleep(0.6)
+    assert len(hub.scripts["expert"].prompts) == 1
+
+
+def test_another_key_under_a_known_name_is_refused(world):
+    hub, edge = world.pair()
+    hub.stop()
+    with pytest.raises(acc.BadInput, match="another key"):
+        edge.join(world.start("hub", EXPERT, home="new").invite("edge", ["expert"]))
+
+
+def test_a_slow_link_does_not_fill_with_repeats(world, monkeypatch):
+    deliver = local._call_peer
+
+    async def slowly(to, envelope):
+        await asyncio.sleep(len(envelope) / 2e6)
+        await deliver(to, envelope)
+
+    monkeypatch.setattr(local, "_call_peer", slowly)
+    _, edge = world.pair(experts=lambda prompt: "ok")
+    for task in [edge.submit("hub/expert", "x" * 200_000) for _ in range(15)]:
+        task.result(30)
+    assert edge.submit("hub/expert", "go").result(2).output == "ok"
+    assert sum(len(envelope) for _, envelope in world.carried) < 3 * 15 * 200_000

@@ -76,14 +76,14 @@ def test_variables_override_the_file(monkeypatch):
         "LLM_MODEL": "y",
         "ROLE_TOKEN_BUDGET": "7",
         "OVERSIGHT_HEADLESS": "1",
-        "NATS_URL": "z",
+        "NATS_HUB_URL": "z",
     }
     for name, value in (given | {"SERVICE_HOST": "set by Kubernetes"}).items():
         monkeypatch.setenv(f"ACC_{name}", value)
     project = Project.load()
     assert (project.collective(None), project.model().model, project.role("analyst").budget.tokens) == ("x", "y", 7)
     assert project.settings.compliance.oversight_headless
-    assert "ACC_NATS_URL" in project.unused
+    assert "ACC_NATS_HUB_URL" in project.unused
 
 
 def test_a_misspelt_variable_is_an_error(monkeypatch):

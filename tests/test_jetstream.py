@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import socket
 from contextlib import ExitStack
 
 import nats
 import partition
 import psutil
 import pytest
+from harness import free_port
 from helpers import cli, missing, said, until, write
 from rig import broker, write_nats
 
@@ -124,3 +126,32 @@ def test_two_clusters_lose_and_repeat_nothing_under_faults():
         600,
         True,
     ]
+
+
+def test_calls_go_both_ways_and_an_edge_can_leave_and_join_again(linked):
+    hub, edge = linked
+    hub.join(edge.invite("hub", ["expert"]))
+    assert hub.submit("edge/expert", "down").result(30).output == "down"
+    edge.remove_peer("hub")
+    edge.join(hub.invite("edge", ["expert"]))
+    assert edge.submit("hub/expert", "up").result(30).output == "up"
+
+
+def test_a_server_that_cannot_start_shows_in_the_status(monkeypatch):
+    monkeypatch.setattr("acc_ray.runtime.bridge.SILENCE", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cli(
+            "bridge",
+            "init",
+            "--host",
+            "127.0.0.1",
+            "--edge",
+            "a",
+            "--port",
+            free_port(),
+            "--leaf-port",
+            taken.getsockname()[1],
+        )
+        with acc.testing.start([EXPERT], ScriptedModel(), nats=acc.Nats(folder="nats/sol-01", run_server=True)) as hub:
+            until(lambda: "address already in use" in hub.status().nats_problem)
+            assert not hub.status().healthy

@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 
 from acc_ray.bridge.envelope import Identity
 from acc_ray.bridge.freshness import Body, Clocks
-from acc_ray.bridge.messages import Message
+from acc_ray.bridge.messages import Message, Question
 from acc_ray.core.events import Card
 
 Way = Callable[
@@ -33,7 +33,7 @@ class Contact:
         self.way, self.problem = "", ""
         self.their_epoch = 0
         self._since, self._heard_at, self._pinged_at = now(), -SILENCE, 0.0
-        self._queue: deque[bytes] = deque()
+        self._queue: OrderedDict[tuple[bool, str], Message] = OrderedDict()
         self._to_greet: Body | None = None
         self._owes_word = self._wants_word = False
         self._sending: asyncio.Task[None] | None = None
@@ -48,8 +48,12 @@ class Contact:
         return not self.is_up and now() - self._since > SILENCE
 
     def send(self, message: Message) -> None:
-        self._queue.append(msgspec.json.encode(message))
+        """In place of one on the same task that has yet to go, or a slow link would fill with repeats."""
+        self._queue[isinstance(message, Question), message.id] = message
         self._flush()
+
+    def withdraw(self, task_id: str) -> None:
+        self._queue.pop((True, task_id), None)
 
     def keep_in_touch(self) -> None:
         if now() - self._heard_at > QUIET and now() - self._pinged_at > PING_EVERY:
@@ -84,7 +88,7 @@ class Contact:
                     continue
                 batch, size, wants_word = [], 0, self._wants_word
                 while self._queue and size < BATCH_BYTES:
-                    batch.append(self._queue.popleft())
+                    batch.append(msgspec.json.encode(self._queue.popitem(last=False)[1]))
                     size += len(batch[-1])
                 self._owes_word = self._wants_word = False
                 for way in [self.way] if self.is_up or not wants_word else self._ways:

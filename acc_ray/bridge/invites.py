@@ -42,7 +42,10 @@ def read_invite(text: object) -> Invite:
             return msgspec.json.decode(content, type=Invite)
     except ValueError:
         pass
-    raise BadInput(f"That is not a whole invite. Copy all of what `acc peers invite` printed, from {PREFIX} on.")
+    raise BadInput(
+        f"That is not a whole invite. Copy all of what `acc peers invite` printed, from {PREFIX} on. "
+        "A file has to be UTF-8, and is given as `acc peers join - < FILE`."
+    )
 
 
 def is_ticket(invite_key: str, card: Card, ticket: bytes) -> bool:

@@ -49,13 +49,17 @@ class JetStream:
         self._client = Client()
         self._parts: dict[str, list[bytes]] = {}  # by subject
         self._made: set[str] = set()
-        self.problem = "it has not connected yet"
-        self._loop = asyncio.create_task(self._run())
+        self._error = "it has not connected yet"
+        self._loops = [asyncio.create_task(self._run()), asyncio.create_task(self._keep_streams())]
+
+    @property
+    def problem(self) -> str:
+        return "" if self._client.is_connected else f"NATS at {self._settings.url} cannot be reached: {self._error}"
 
     async def send(self, to: str, envelope: bytes, confirm: bool) -> None:
         """With `confirm`, it returns once the broker has it. Raises ConnectionError."""
-        if not self._client.is_connected:
-            raise ConnectionError(f"NATS at {self._settings.url} cannot be reached: {self.problem}")
+        if self.problem:
+            raise ConnectionError(self.problem)
         starts, where = range(0, len(envelope), CHUNK_BYTES), subject(self._name, to)
         try:
             for number, start in enumerate(starts):
@@ -68,8 +72,9 @@ class JetStream:
             raise ConnectionError(f"NATS did not take it: {error}") from None
 
     async def close(self) -> None:
-        self._loop.cancel()
-        await asyncio.wait([self._loop])
+        for loop in self._loops:
+            loop.cancel()
+        await asyncio.wait(self._loops)
         with suppress(NatsError, OSError, AttributeError):  # the last if it never connected
             await self._client.close()
 
@@ -106,7 +111,6 @@ class JetStream:
         try:
             while not client.is_closed:
                 if client.is_connected:
-                    await self._make_streams()
                     await client.publish(pull_subject(self._name, self._settings.domain), request, inbox)
                 else:
                     self._made.clear()  # it may come back with an empty store
@@ -114,6 +118,17 @@ class JetStream:
         finally:
             with suppress(NatsError):
                 await taking.unsubscribe()
+
+    async def _keep_streams(self) -> None:
+        """An edge that has guests of its own may make none, and goes on with those of its hub."""
+        while True:
+            try:
+                if self._client.is_connected:
+                    await self._make_streams()
+                await asyncio.sleep(PULL_SECONDS / 2)
+            except (NatsError, OSError) as error:
+                await self._note(error)
+                await asyncio.sleep(5)
 
     async def _make_streams(self) -> None:
         guests, streams = self._guests(), self._client.jetstream(domain=self._settings.domain)
@@ -141,6 +156,6 @@ class JetStream:
             self._receive(b"".join(parts))
 
     async def _note(self, error: Exception) -> None:
-        if (problem := str(error) or type(error).__name__) != self.problem:
+        if (problem := str(error) or type(error).__name__) != self._error:
             log.warning("NATS at %s: %s", self._settings.url, problem)
-        self.problem = problem
+        self._error = problem

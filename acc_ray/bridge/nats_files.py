@@ -30,8 +30,10 @@ def write_all(
     into: Path, hub: str, edges: Sequence[str], host: str, port: int, leaf_port: int, edge_port: int
 ) -> list[Path]:
     """Keys that are there are kept, and so are earlier edges, so it can be run again to add one."""
-    if not re.fullmatch(r"[A-Za-z0-9.:-]{1,253}", host):
-        raise BadInput(f"{host!r:.80} is no host. Give the name or address at which the edges reach the hub.")
+    if not re.fullmatch(r"[A-Za-z0-9.-]{1,253}|[0-9A-Fa-f]*(:[0-9A-Fa-f]*){2,7}", host):
+        raise BadInput(
+            f"{host!r:.80} is no host. Give the name or address at which the edges reach the hub, with no port."
+        )
     if hub in edges:
         raise BadInput(f"{hub!r} is the hub, and cannot be an edge too.")
     known = [path.parent.name for path in sorted(into.glob("*/leaf.password"))]

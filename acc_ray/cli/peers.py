@@ -31,6 +31,7 @@ def join(invite: Annotated[str, typer.Argument(help="The invite, or - for standa
     offers = read_invite(text := text_of(invite)).offers
     name = journal_with(()).join(text)
     say(f"Joined {name}. Its roles here: {', '.join(f'{name}/{role}' for role in offers)}.")
+    note("If a role names these as delegates, `acc up` tells its model what they are for.")
 
 
 def list_peers(as_json: AsJson = False) -> None:

@@ -191,7 +191,8 @@ def report(task: "acc.Task", wait: bool, as_json: bool, is_printed: bool = False
         if task.checked(found).detail:
             note(found.detail)
     except acc.TaskWaiting as waiting:
-        note(f"{waiting}" + f"\nSee `acc oversight`. Afterwards, `acc result {task.id}` prints the answer." * advise)
+        where = "peers list" if "The link to" in found.detail else "oversight"
+        note(f"{waiting}" + f"\nSee `acc {where}`. Afterwards, `acc result {task.id}` prints the answer." * advise)
     except acc.TaskError as error:
         note(str(error))
     return {"completed": 0, "cancelled": 130}.get(found.state, 1)

@@ -7,7 +7,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from acc_ray.client.setup import Wishes, amended_roles, default_roles, index_for, pin_all, signed_roles
+from acc_ray.client.peers import peers_of
+from acc_ray.client.setup import Wishes, amended_roles, check_nats, default_roles, index_for, pin_all, signed_roles
 from acc_ray.client.status import status_of
 from acc_ray.config.project import Project
 from acc_ray.core.errors import AccError, ModelBusy, ModelUnavailable
@@ -70,6 +71,7 @@ def examine(call_models: bool) -> Iterator[Finding]:
     yield Finding("DEGRADED" if "misspelt" in idle else "OK", "configuration", idle or "It loads.")
     active = [role for role in roles.values() if role.replicas]
     yield from _collective(home, policy)
+    yield from _bridge(project, home)
     yield from _secrets(active)
     yield from _servers(active)
     yield _sandbox(active)
@@ -100,10 +102,23 @@ def _collective(home: Home, policy: Policy) -> Iterator[Finding]:
         yield Finding("DRIFTED", "constitution", "The agents run another release's. Run `acc down`, then `acc up`.")
     if status.stopped:
         yield Finding("DEGRADED", "collective", f"STOP ALL was {status.stopped} `acc resume` lifts it.")
+    elif status.nats_problem:
+        yield Finding("BROKEN", "bridge", status.nats_problem)
     elif status.lost or (status.running and not status.healthy):
         yield Finding("DEGRADED", "collective", "Actors are down, or cannot load their code. See `acc status`.")
     else:
         yield Finding("OK", "collective", f"It runs on {status.cluster}." if status.running else "It is not running.")
+
+
+def _bridge(project: Project, home: Home) -> Iterator[Finding]:
+    try:
+        if (nats := project.nats(None)) and nats.folder:
+            check_nats(nats)
+    except AccError as error:
+        yield Finding("BROKEN", "bridge", str(error))
+    for peer in peers_of(Journal.open(home)) if home.marker.exists() else ():
+        detail = f"Its link is {peer.link}, with {peer.outbox} tasks in the outbox. {peer.problem}".strip()
+        yield Finding("DEGRADED" if peer.link == "down" else "OK", f"peer {peer.name}", detail)
 
 
 def _secrets(roles: Sequence[PinnedRole]) -> Iterator[Finding]:

@@ -85,6 +85,8 @@ def gist(event: ev.Event) -> str:
             return event.detail
         case ev.EnvelopeRefused():
             return f"{event.count} {event.reason}" + (f", from {event.peer}" if event.peer else "")
+        case ev.LinkChanged(name=""):
+            return event.problem or "NATS is reached"
         case ev.LinkChanged():
             return f"{event.name} is up, by {event.way}" if event.way else f"{event.name} is down. {event.problem}"
         case (

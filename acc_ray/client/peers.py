@@ -13,7 +13,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.display import Displayed, Table, clock
 from acc_ray.core.errors import BadInput, NotFound, suggest
-from acc_ray.core.peers import BRIDGE, RemoteRole, guest_prefix, peer_of
+from acc_ray.core.peers import BRIDGE, RemoteRole, abandoned, guest_prefix, peer_of
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import checked_seconds
 from acc_ray.journal.cancelling import cancellations
@@ -78,6 +78,9 @@ def join(channel: Channel, text: str, rules: Sequence[Rule], by: str | None) -> 
     control, given = _open(channel.journal), read_invite(text)
     if given.guest != control.name:
         raise BadInput(f"That invite is for {given.guest!r}, and this is {control.name!r}. Ask for one in this name.")
+    if (known := control.hosts.get(given.host.name)) and known.card != given.host:
+        name = given.host.name
+        raise BadInput(f"{name!r} is pinned with another key. If it is truly new, run `acc peers remove {name}` first.")
     checked = RemoteRole(checked_collective(given.host.name), rules=rules)
     if any(rule.on != "input" for rule in checked.rules):
         raise BadInput('A rule for a peer reads what is about to leave. Give it on="input".')
@@ -97,15 +100,18 @@ def remove(channel: Channel, name: str, by: str | None) -> None:
     journal, who = channel.journal, operator_name(by)
     if name not in (known := [peer.name for peer in peers_of(journal)]):
         raise NotFound(f"There is no peer {name!r}. {suggest(str(name), known)}")
-    journal.write(channel.key, Write(None, [ev.PeerRemoved(name, who)]))
-    theirs = [task_id for task_id in journal.open_ids() if task_id.startswith(guest_prefix(name))]
-    journal.commit(channel.key, cancellations(journal, journal.task_rows(theirs), who), patient=False)
+    theirs = journal.task_rows([task_id for task_id in journal.open_ids() if task_id.startswith(guest_prefix(name))])
+    writes = [Write(None, [ev.PeerRemoved(name, who)]), *cancellations(journal, theirs, who)]
+    for task in journal.tasks([row.id for row in journal.outbox() if peer_of(row.role) == name]):
+        writes.append(Write(task.id, abandoned(task, RemoteRole(name))))
+    journal.commit(channel.key, writes, patient=False)
     channel.forget_roles()
 
 
 def peers_of(journal: Journal) -> Peers:
     control, found, outbox = journal.control(), Peers(), journal.outbox()
     is_running = holder_of(journal) is not None and BRIDGE in Leases(journal).live()
+    hint = "" if control.nats or not is_running else ". For another cluster, set signaling.folder."
     for name in sorted({*control.hosts, *control.invites}):
         joined, invited = control.hosts.get(name), control.invites.get(name)
         link = control.links.get(name, ev.LinkChanged(name, ""))
@@ -122,7 +128,7 @@ def peers_of(journal: Journal) -> Peers:
             outbox=len(waiting),
             oldest=clock(min(waiting)) if waiting else None,
             key=card.key if card else None,
-            problem=link.problem if card else "",
+            problem="" if link.way else (is_running and control.nats_problem) or (link.problem + hint if card else ""),
         )
         found.append(peer)
     return found

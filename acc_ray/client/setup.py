@@ -162,11 +162,17 @@ def _settings(home: Home, policy: str, wishes: Wishes, needs_memory: bool) -> ev
     stored = index.model_dump(mode="json") if is_recorded else None
     is_shut = control.is_shut if wishes.bridge_enabled is None else not wishes.bridge_enabled
     if (nats := wishes.nats or control.nats) and not is_shut and (nats.folder or control.needs_bridge):
-        check_installed("nats")
-        if nats.run_server:
-            find_program()
+        check_nats(nats)
     link = nats.model_dump(mode="json", exclude_defaults=True) if nats else None
     return ev.Configured(policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut)
+
+
+def check_nats(nats: Nats) -> None:
+    check_installed("nats")
+    if nats.run_server:
+        find_program()
+    if nats.seed_path and not Path(nats.seed_path).is_file():
+        raise BadInput(f"The NKey {nats.seed_path} is missing. Copy the whole folder from the hub again.")
 
 
 def _control(home: Home) -> Control:

@@ -7,6 +7,7 @@ from acc_ray.client.oversight import pending
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.events import ENDED
 from acc_ray.core.keys import ARBITER
+from acc_ray.core.peers import BRIDGE
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.runtime.holder import holder_of
@@ -51,11 +52,12 @@ class Status(Displayed):
     waiting: dict[str, int]  # by reason
     decisions: int
     events: int
+    nats_problem: str = ""
 
     @property
     def healthy(self) -> bool:
         down = None in self.services.values() or any(agent.state == "down" for agent in self.agents)
-        return self.running and not down and "code_unavailable" not in self.waiting
+        return self.running and not down and "code_unavailable" not in self.waiting and not self.nats_problem
 
     def tables(self) -> list[Table]:
         services = (f"{name} {'up' if pid else 'down'}" for name, pid in self.services.items())
@@ -63,6 +65,7 @@ class Status(Displayed):
             "state": f"running on {self.cluster}" if self.running else "not running",
             "note": "Its Ray cluster died. Open tasks go on at the next start." if self.lost else None,
             "STOP ALL": self.stopped,
+            "NATS": self.nats_problem,
             "home": self.home,
             "services": ", ".join(services) if self.running else None,
             "tasks": _counted(self.tasks) or "none",
@@ -109,6 +112,7 @@ def status_of(journal: Journal) -> Status:
         waiting=dict(+waiting),
         decisions=len(pending(journal)),
         events=head.seq,
+        nats_problem=control.nats_problem if services.get(BRIDGE) else "",
     )
 
 

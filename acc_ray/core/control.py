@@ -145,6 +145,10 @@ class Control:
         return Nats(**self.settings.nats) if self.settings and self.settings.nats else None
 
     @property
+    def nats_problem(self) -> str:
+        return self.links[""].problem if "" in self.links else ""
+
+    @property
     def needs_bridge(self) -> bool:
         has_work = self.hosts or self.invites or self.revoked or (self.nats and self.nats.run_server)
         return bool(has_work) and not self.is_shut

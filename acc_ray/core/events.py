@@ -92,6 +92,7 @@ class Lineage(Value, frozen=True):
     hops: int | None = None  # how many more times it may be
     share: Share | None = None
     taint: tuple[str, ...] = ()
+    attempt: int = 0  # that peer's
 
 
 class Standing(Value, frozen=True):
@@ -249,7 +250,7 @@ class PeerRemoved(_Event, frozen=True, tag="peer.removed"):
 
 
 class LinkChanged(_Event, frozen=True, tag="link.changed"):
-    name: str
+    name: str  # empty for NATS itself
     way: str  # empty: it is down
     problem: str = ""
 
@@ -293,7 +294,7 @@ class Forgotten(_Event, frozen=True, tag="memory.forgotten"):
 
 
 class EnvelopeRefused(_Event, frozen=True, tag="envelope.refused"):
-    peer: str  # empty unless the sender is known
+    peer: str  # as a sender with an invite or a pinned key calls itself
     reason: str
     count: int
 
@@ -517,6 +518,7 @@ class TaskRetried(_Event, frozen=True, tag="task.retried"):
     by: str
     share: Share | None = None  # a new one, from its plan
     tops_up: bool = False  # that share is in addition to what it has spent, and nothing else is renewed
+    attempt: int = 0  # of the peer that asks for it
 
 
 ControlEvent = (

@@ -6,6 +6,8 @@ from pydantic import Field, model_validator
 
 from acc_ray.core.roles import PathText, PinnedRole
 from acc_ray.core.spec import Spec
+from acc_ray.core.steps import Write, end
+from acc_ray.core.task import TaskState
 
 BRIDGE = "bridge"  # the actor, and its key
 SERVER_FILE, SETTINGS_FILE = "nats.conf", "client.json"  # in a folder from `acc bridge init`
@@ -55,3 +57,9 @@ def taint_of(peer: str) -> str:
 def guest_prefix(peer: str) -> str:
     """Of the ids of the tasks that a peer has asked for."""
     return f"peer:{peer}:"
+
+
+def abandoned(task: TaskState, role: PinnedRole) -> Write:
+    """The ending of a task whose peer was removed."""
+    detail = f"{peer_of(task.request.role)} is no longer a peer." + " It may have run there." * task.has_left
+    return end(task, role, "failed", "peer_removed", detail)

@@ -69,7 +69,9 @@ class TaskState(Value, frozen=True):
     run: ev.RunDue | None = None
     retries: int = 0
     has_escalated: bool = False
-    is_sent: bool = False  # to a peer
+    is_sent: bool = False  # to a peer, since its last retry
+    has_left: bool = False
+    asked_attempt: int = 0  # of a task that a peer asked for: the last of that peer's attempts that it has taken up
     accepted_by_peer: bool = False
 
     @property
@@ -130,8 +132,8 @@ class TaskState(Value, frozen=True):
 
 
 def begin(task_id: str, accepted: ev.TaskAccepted) -> TaskState:
-    share = accepted.lineage.share if accepted.lineage else None
-    return TaskState(task_id, accepted, accepted.owner, taint=accepted.taint, share=share)
+    task, lineage = TaskState(task_id, accepted, accepted.owner, taint=accepted.taint), accepted.lineage
+    return replace(task, share=lineage.share, asked_attempt=lineage.attempt) if lineage else task
 
 
 def replay(task_id: str, events: Iterable[ev.Event]) -> TaskState:
@@ -174,7 +176,11 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
                 task, turns=(*task.turns, Turn("", (CallState(event.call),))), has_escalated=True, streamed=""
             )
         case ev.Forwarded(stage=stage):
-            task = replace(task, is_sent=True, taint=joined(task.taint, [event.taint])) if event.ruling else task
+            task = (
+                replace(task, is_sent=True, has_left=True, taint=joined(task.taint, [event.taint]))
+                if event.ruling
+                else task
+            )
             is_accepted = task.accepted_by_peer or stage in ("peer", "peer_waiting")
             return replace(task, parked=ev.TaskParked(stage, event.detail), accepted_by_peer=is_accepted)
         case ev.RunDue():
@@ -207,6 +213,7 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, ended=None, share=more + cost(task.spent))
         case ev.TaskRetried():
             task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
+            task = replace(task, asked_attempt=event.attempt or task.asked_attempt)
             task = replace(task, retries=task.retries + 1, has_escalated=False, is_sent=False, accepted_by_peer=False)
             return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
         case ev.ModelFailedOver() | ev.CheckpointSaved():

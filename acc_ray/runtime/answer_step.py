@@ -34,6 +34,8 @@ async def deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
             return owned.note(ev.Reviewed("", *own))
     if task.recalled and task.recalled.unavailable:
         warning = f"{warning} Done without recall: {task.recalled.unavailable}".strip()
+    for missed in [state for state in task.calls() if "/" in state.to and state.status != "ok"][-1:]:
+        warning = f"{warning} Done without {missed.to}. {missed.text}".strip()
     source = "reflex" if turn.by_reflex else "delegated" if turn.calls else "model"
     done = ev.TaskEnded("completed", "done", warning, value, ruling=ruling, usage=task.usage, source=source)
     return await owned.commit([done], ruling.control)

@@ -12,10 +12,11 @@ from typing import Any
 import msgspec
 
 from acc_ray.bridge import messages as said
-from acc_ray.bridge.contact import Contact, Way, now
+from acc_ray.bridge.contact import SILENCE, Contact, Way, now
 from acc_ray.bridge.envelope import Header, Identity, Unacceptable
 from acc_ray.bridge.freshness import Body
 from acc_ray.bridge.invites import is_ticket
+from acc_ray.bridge.server import Server
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.errors import AccError
@@ -66,6 +67,7 @@ class Bridge:
         self._refused, self._refusals_due = Counter[tuple[str, str]](), dict[tuple[str, str], float]()
         self._ways: dict[str, Way] = {"ray": lambda name, envelope, _: call_peer(name, envelope)}
         self._jobs: set[asyncio.Task[None]] = set()
+        self._server: Server | None = None
         self._open_nats()
         secrets.learn(self._control.secret_names())
         self._inbox = Inbox(
@@ -90,11 +92,16 @@ class Bridge:
             if (age := contact.hear(body, way)) is None:
                 raise Unacceptable("expired")
             self._note_links()
-            messages = [*map(_decode_message, body.messages)]
         except (Unacceptable, ValueError, RecursionError) as error:
             if body is None or body.messages:  # a greeting after a restart is not fresh either, and is no news
                 self._refuse(sender, str(error) if isinstance(error, Unacceptable) else "malformed")
             return
+        messages = []
+        for raw in body.messages:
+            try:
+                messages.append(_decode_message(raw))
+            except (ValueError, RecursionError):
+                self._refuse(sender, "malformed")
         if questions := [message for message in messages if isinstance(message, said.Question)]:
             self._inbox.take(self._control, contact, questions, age)
         for response in (message for message in messages if isinstance(message, said.Response)):
@@ -140,6 +147,7 @@ class Bridge:
                 for contact in filter(None, map(self._host, self._control.hosts)):
                     contact.keep_in_touch()
                 self._note_links()
+                self._note_nats()
                 self._inbox.tick()
                 self._outbox.tick()
                 self._journal_refusals()
@@ -205,6 +213,13 @@ class Bridge:
                 if (contact.is_up or contact.is_down) and changed != control.links.get(name):
                     self._write(changed)
 
+    def _note_nats(self) -> None:
+        if now() > self._nats_judged_at:
+            self._nats_judged_at = now() + SILENCE
+            problem = next((part.problem for part in (self._server, self._nats) if part and part.problem), "")
+            if problem != self._control.nats_problem:
+                self._write(ev.LinkChanged("", "", problem))
+
     def _refuse(self, peer: str, reason: str) -> None:
         self._refused[peer, reason] += 1
 
@@ -217,17 +232,20 @@ class Bridge:
         self._writer.write(Write(None, [event])).add_done_callback(asyncio.Future.exception)
 
     def _open_nats(self) -> None:
-        self._nats = None
+        self._nats, self._nats_judged_at = None, now() + SILENCE
         if (settings := self._control.nats) is None:
             return
         from acc_ray.bridge.jetstream import JetStream
-        from acc_ray.bridge.server import keep_running
 
         if settings.run_server and settings.folder:
-            self._spawn(keep_running(settings.folder))
+            self._server = Server(settings.folder, self._journal.home.log("nats"))
+            self._spawn(self._server.keep_running())
         receive = partial(self.receive, way="nats")
         self._nats = JetStream(
-            settings, self._control.name, receive, lambda: {*self._control.invites, *self._control.revoked}
+            settings,
+            self._control.name,
+            receive,
+            lambda: {*self._control.invites, *(name for name, card in self._control.revoked.items() if card)},
         )
         self._ways["nats"] = self._nats.send
 

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+import msgspec
+
 from acc_ray.bridge import messages as said
 from acc_ray.bridge.contact import Contact, now
 from acc_ray.core import events as ev
@@ -13,7 +15,7 @@ from acc_ray.core.errors import AccError, BadInput, QueueFull
 from acc_ray.core.peers import guest_prefix, taint_of
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import PinnedRole, checked_mode
-from acc_ray.core.values import MAX_INPUT_BYTES, as_text, checked_input, checked_name, digest_of
+from acc_ray.core.values import MAX_INPUT_BYTES, checked_input, checked_name, digest_of
 from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
@@ -58,7 +60,10 @@ class Inbox:
             try:
                 if grant is None:
                     why = "revoked" if control.revoked.get(card.name) == card else "uninvited"
-                    raise Turned(why, f"{control.name} does not admit {card.name}. Ask it for a new invite.")
+                    raise Turned(
+                        why,
+                        f"{control.name} does not admit {card.name}. The invite was used, has expired or is revoked: ask for a new invite.",
+                    )
                 if (row := rows.get(task_id)) is None:
                     self._new(control, grant, contact, task_id, question, age)
                 elif not row.principal.startswith(f"{card.name}/"):  # it was forgotten
@@ -70,7 +75,7 @@ class Inbox:
                 elif (
                     isinstance(question, said.Ask)
                     and task.state in ("failed", "blocked")
-                    and task.retries < question.attempt
+                    and task.asked_attempt < question.attempt
                 ):
                     self._check(control, grant, question, age)
                     self._serve(contact, task_id, question, self._again(task_id, card.name, question))
@@ -89,7 +94,10 @@ class Inbox:
         for row in self._journal.task_rows([*self._unconfirmed]):
             if row.ended_at is None:
                 contact, question = self._unconfirmed.pop(row.id)
-                contact.send(said.Accepted(question.id, question.attempt))
+                if self._admits(contact):
+                    contact.send(said.Accepted(question.id, question.attempt))
+                else:  # it was revoked while this was on its way to the journal
+                    self._cancel(row, contact)
 
     def close(self) -> None:
         for job in self._jobs.values():
@@ -136,15 +144,18 @@ class Inbox:
 
     def _open(self, control: Control, contact: Contact, row: TaskRow, question: said.Question) -> None:
         if isinstance(question, said.Cancel):
-            tree = [row, *self._journal.below(row.id, only_open=True)]
-            for write in cancellations(self._journal, tree, f"peer {contact.card.name}"):
-                self._writer.write(write).add_done_callback(asyncio.Future.exception)  # if refused, the peer asks again
+            self._cancel(row, contact)
         contact.send(said.Accepted(question.id, question.attempt, needs_a_person(self._journal, row, control.version)))
         if row.id not in self._jobs:
             self._jobs[row.id] = asyncio.create_task(self._see_through(contact, row.id, question, None))
 
+    def _cancel(self, row: TaskRow, contact: Contact) -> None:
+        tree = [row, *self._journal.below(row.id, only_open=True)]
+        for write in cancellations(self._journal, tree, f"peer {contact.card.name}"):
+            self._writer.write(write).add_done_callback(asyncio.Future.exception)  # if refused, the peer asks again
+
     async def _again(self, task_id: str, peer: str, ask: said.Ask) -> None:
-        await self._writer.write(Write(task_id, [ev.TaskRetried(f"peer {peer}", ask.share)]))
+        await self._writer.write(Write(task_id, [ev.TaskRetried(f"peer {peer}", ask.share, attempt=ask.attempt)]))
 
     def _serve(self, contact: Contact, task_id: str, ask: said.Ask, begin: Coroutine[Any, Any, Result | None]) -> None:
         if task_id in self._jobs:
@@ -160,6 +171,9 @@ class Inbox:
             result = (begin and await begin) or await self._dispatcher.watcher.settled(task_id, patient=True)
             if self._admits(contact):
                 contact.send(_answer(question, result))
+        except QueueFull:  # it was not accepted, so it costs none of the peer's rate
+            left, since = self._allowance[contact.card.name]
+            self._allowance[contact.card.name] = left + 1, since
         except AccError as error:  # the peer asks again
             log.info("Task %s of a peer is put off: %s", task_id, error)
         finally:
@@ -174,16 +188,22 @@ def _submission(me: str, peer: str, task_id: str, ask: said.Ask) -> Submission:
     request = ev.Request(ask.role, checked_input(ask.input), principal, mode, session=session)
     taint = (taint_of(peer), *(f"{source[:200]}, at {peer}" for source in ask.taint[:MAX_SOURCES]))
     path = tuple(role[:130].removeprefix(f"{me}/") for role in ask.path)
-    return Submission(task_id, request, True, ask.headless, lineage=ev.Lineage("", path, ask.hops, ask.share, taint))
+    return Submission(
+        task_id, request, True, ask.headless, lineage=ev.Lineage("", path, ask.hops, ask.share, taint, ask.attempt)
+    )
 
 
 def _answer(question: said.Question, result: Result) -> said.Answer:
     """Why a task failed may name this side's servers and files, so that stays here."""
     about, state = (question.id, question.attempt), result.state
     assert state in ("completed", "failed", "blocked", "cancelled")
-    if len(as_text(result.output).encode()) > MAX_INPUT_BYTES:
+    if len(msgspec.json.encode(result.output)) > MAX_INPUT_BYTES:
         return said.Answer(
             *about, "failed", "too_large", f"Its answer has over {MAX_INPUT_BYTES:,} bytes.", None, result.usage
+        )
+    if state == "cancelled":
+        return said.Answer(
+            *about, state, result.reason, "It was cancelled there. To do it, submit it anew.", None, result.usage
         )
     if state == "completed":
         return said.Answer(*about, state, result.reason, "", result.output, result.usage)

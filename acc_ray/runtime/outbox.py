@@ -14,7 +14,7 @@ from acc_ray.bridge.contact import Contact, now
 from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.errors import AccError, Refused
-from acc_ray.core.peers import EXPIRY, OVERDUE, peer_of, taint_of
+from acc_ray.core.peers import EXPIRY, OVERDUE, abandoned, peer_of, taint_of
 from acc_ray.core.task import TaskState, apply
 from acc_ray.governance.secrets import mask, mask_json
 from acc_ray.journal.commit import Write
@@ -60,8 +60,13 @@ class Entry:
         return self.since + (self.task.request.expires_in or EXPIRY) - time.time()
 
     @property
+    def is_out(self) -> bool:
+        """Only the peer can now say how it ends. A cancel has to reach an earlier attempt too."""
+        return self.task.is_sent or bool(self.task.cancelled_by and self.task.has_left)
+
+    @property
     def is_overdue(self) -> bool:
-        patience = self.task.request.patience
+        patience = None if self.needs_a_person else self.task.request.patience
         return bool(
             patience and self.accepted_at and now() - self.accepted_at > patience and not self.task.cancelled_by
         )
@@ -106,18 +111,25 @@ class Outbox:
 
     def tick(self) -> None:
         for entry in self.entries.values():
-            if entry.ttl < 0 or entry.is_overdue or entry.task.pending or entry.is_stale:
+            if (
+                (entry.ttl < 0 and (not entry.accepted_at or entry.task.cancelled_by))
+                or entry.is_overdue
+                or entry.task.pending
+                or entry.is_stale
+            ):
                 self._poke(entry)
             self._send(entry)
 
     def take(self, peer: str, response: said.Response) -> None:
         entry = self.entries.get(response.id)
-        if entry is None or (entry.peer, entry.task.retries) != (peer, response.attempt) or not entry.task.is_sent:
+        if entry is None or (entry.peer, entry.task.retries) != (peer, response.attempt) or not entry.is_out:
             return
         if isinstance(response, said.NotYet):
             entry.accepted_at = None
             return
         self._unaccepted[peer].discard(response.id)
+        if (contact := self._contact(peer)) and (isinstance(response, said.Answer) or not entry.task.cancelled_by):
+            contact.withdraw(response.id)
         if isinstance(response, said.Answer):
             entry.answer = response
         else:
@@ -127,6 +139,8 @@ class Outbox:
                     FIRST_POLL,
                     min(entry.send_at, now() + FIRST_POLL),
                 )
+            if entry.needs_a_person or response.needs_a_person:  # a person's time is not the peer's
+                entry.accepted_at = now()
             entry.needs_a_person = response.needs_a_person
         self._poke(entry)
 
@@ -162,22 +176,23 @@ class Outbox:
         if entry.task.ended:
             self._unaccepted[entry.peer].discard(entry.task.id)
             del self.entries[entry.task.id]
+            if contact := self._contact(entry.peer):
+                contact.withdraw(entry.task.id)
+            self._load([entry.task.id] * entry.is_stale)  # it may have been retried already
         if entry.task.ended or (entry.task.parked and entry.task.parked.reason not in ("outbox", "peer")):
             entry.halted.set()
 
     async def _step(self, entry: Entry) -> None:
         task, contact, warrant = entry.task, self._contact(entry.peer), self._warrant(entry.task.request.role)
-        may_have_run = " It may have run there." * task.is_sent
         if entry.answer:
             return await self._deliver(entry, warrant, entry.answer)
         if contact is None:
-            detail = f"{entry.peer} is no longer a peer.{may_have_run}"
-            return await self._commit(entry, steps.end(task, warrant.role, "failed", "peer_removed", detail))
-        if entry.ttl + GRACE * task.is_sent < 0 and (contact.is_down or not entry.accepted_at):
-            detail = f"It expired with no answer from {entry.peer}.{may_have_run}"
+            return await self._commit(entry, abandoned(task, warrant.role))
+        if entry.ttl + GRACE * task.is_sent < 0 and (not entry.accepted_at or (contact.is_down and task.cancelled_by)):
+            detail = f"It expired with no answer from {entry.peer}." + " It may have run there." * task.has_left
             ending: ev.Ending = "cancelled" if task.cancelled_by else "failed"
             return await self._commit(entry, steps.end(task, warrant.role, ending, "expired", detail))
-        if not task.is_sent:
+        if not entry.is_out:
             return await self._clear(entry, warrant, contact)
         if entry.is_overdue:
             return await self._commit(entry, [ev.CancelRequested("timeout"), *self._staged(entry, OVERDUE)], send=True)
@@ -233,7 +248,7 @@ class Outbox:
 
     def _send(self, entry: Entry) -> None:
         task, peer = entry.task, entry.peer
-        if entry.send_at > now() or entry.answer or entry.is_stale or task.ended or not task.is_sent:
+        if entry.send_at > now() or entry.answer or entry.is_stale or task.ended or not entry.is_out:
             return
         if (contact := self._contact(peer)) is None or not contact.is_up:
             return
