@@ -68,6 +68,7 @@ class Bridge:
         self._ways: dict[str, Way] = {"ray": lambda name, envelope, _: call_peer(name, envelope)}
         self._jobs: set[asyncio.Task[None]] = set()
         self._server: Server | None = None
+        self._nats_judged_at = now() + SILENCE
         self._open_nats()
         secrets.learn(self._control.secret_names())
         self._inbox = Inbox(
@@ -232,7 +233,7 @@ class Bridge:
         self._writer.write(Write(None, [event])).add_done_callback(asyncio.Future.exception)
 
     def _open_nats(self) -> None:
-        self._nats, self._nats_judged_at = None, now() + SILENCE
+        self._nats = None
         if (settings := self._control.nats) is None:
             return
         from acc_ray.bridge.jetstream import JetStream

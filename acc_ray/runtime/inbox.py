@@ -60,10 +60,8 @@ class Inbox:
             try:
                 if grant is None:
                     why = "revoked" if control.revoked.get(card.name) == card else "uninvited"
-                    raise Turned(
-                        why,
-                        f"{control.name} does not admit {card.name}. The invite was used, has expired or is revoked: ask for a new invite.",
-                    )
+                    advice = "The invite was used, has expired or is revoked: ask for a new invite."
+                    raise Turned(why, f"{control.name} does not admit {card.name}. {advice}")
                 if (row := rows.get(task_id)) is None:
                     self._new(control, grant, contact, task_id, question, age)
                 elif not row.principal.startswith(f"{card.name}/"):  # it was forgotten
