@@ -125,7 +125,7 @@ class PlanRun(Task):
         journal = self._channel.journal
         task = journal.task(self.id)
         progress = Progress(plan := Plan(**task.request.plan or {}), task.request.input)
-        ids = [row.id for row in journal.below(self.id) if row.parent == self.id]
+        ids = [row.id for row in journal.children(self.id)]
         results, open_ones = {child.id: result_of(child) for child in journal.tasks(ids)}, defaultdict(list)
         while progress.ready:
             work = progress.ready.popleft()

@@ -88,9 +88,7 @@ def pin_all(
             raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
     signed = signed_roles(home)
     purposes = {role.name: role.purpose for role in (*signed.values(), *beside, *roles)}
-    offers = {
-        f"{peer}/{role}": text for peer, host in _control(home).hosts.items() for role, text in host.offers.items()
-    }
+    offers = _control(home).offers
     pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes, offers)
     pinned = [pinner.pin(role) for role in roles]
     check_reach([*(signed | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())])

@@ -62,7 +62,7 @@ class Task(Displayed):
         return self._channel.typed(result_of(self._channel.journal.task(self.id)))
 
     def children(self) -> list["Task"]:
-        return [Task(self._channel, row.id) for row in self._channel.journal.below(self.id) if row.parent == self.id]
+        return [Task(self._channel, row.id) for row in self._channel.journal.children(self.id)]
 
     def decisions(self) -> Decisions:
         """The open ones of this task and of those below it."""

@@ -112,7 +112,7 @@ class Control:
     def role(self, name: str) -> PinnedRole:
         if "/" in name:
             self.check_bridge()
-            if name not in (offered := [f"{peer}/{role}" for peer, host in self.hosts.items() for role in host.offers]):
+            if name not in (offered := self.offers):
                 fix = suggest(name, offered) if offered else "Join one with `acc peers join`."
                 raise NotFound(f"No peer of {self.name!r} offers the role {name!r}. {fix}")
             return self.remote_role(name)
@@ -135,6 +135,11 @@ class Control:
     def check_bridge(self) -> None:
         if self.is_shut:
             raise BadInput(f"The bridge of {self.name!r} is shut. Set agent.bridge_enabled to true, and run `acc up`.")
+
+    @property
+    def offers(self) -> dict[str, str]:
+        """The purpose of each `peer/role` that may be called."""
+        return {f"{peer}/{role}": text for peer, host in self.hosts.items() for role, text in host.offers.items()}
 
     @property
     def is_shut(self) -> bool:

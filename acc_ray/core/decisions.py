@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.keys import OPERATOR, Key, is_signed
-from acc_ray.core.task import Question
 from acc_ray.core.values import JsonObject, digest_of
 
 ANSWERS_OF_A_PERSON: dict[ev.DecisionKind, tuple[ev.Answer, ...]] = {
@@ -39,8 +38,7 @@ def is_authentic(control: Control, digest: str, answer: ev.DecisionAnswered) -> 
     return is_signed(control.keys.get(OPERATOR, ""), _message(control, digest, answer), answer.signature)
 
 
-def is_approved(control: Control, task_id: str, question: Question) -> bool:
-    answer, digest = question.answered, asked_digest(task_id, question.asked)
+def is_approved(control: Control, digest: str, answer: ev.DecisionAnswered | None) -> bool:
     return answer is not None and answer.answer == "approved" and is_authentic(control, digest, answer)
 
 

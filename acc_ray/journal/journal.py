@@ -155,6 +155,13 @@ class Journal:
                 found.append(row)
         return found
 
+    def children(self, task_id: str, only_open: bool = False) -> list[TaskRow]:
+        return [row for row in self.below(task_id, only_open) if row.parent == task_id]
+
+    def last_retry(self, task_id: str) -> float:
+        """Its time, or 0."""
+        return max((record.at for record in self.records(0, task_id, ["task.retried"])), default=0)
+
     def parents(self) -> dict[str, str]:
         """Of every task that has one."""
         has_column = self.head().format > 1

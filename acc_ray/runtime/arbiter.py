@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control, Pattern, declared_digest
-from acc_ray.core.decisions import is_approved
+from acc_ray.core.decisions import asked_digest, is_approved
 from acc_ray.core.errors import AccError, BadInput, Refused, ToolError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.peers import BRIDGE
@@ -74,7 +74,9 @@ class Arbiter:
         task, control = self._journal.task(task_id), self._journal.control()
         running = (state.call for state in task.calls() if state.status == "intended")
         questions = [task.questions.get(call.id) for call in running if (call.tool, call.args) == (tool, args)]
-        approved = [each.asked.id for each in questions if each and is_approved(control, task_id, each)]
+        approved = [
+            q.asked.id for q in questions if q and is_approved(control, asked_digest(task_id, q.asked), q.answered)
+        ]
         if not approved:
             raise ToolError("no person has approved this proposal.")
         done = {getattr(record.body, "decision", "") for record in self._journal.records(kinds=["role.signed"])}

@@ -114,7 +114,7 @@ async def cancel_children(owned: Owned, by: str) -> bool:
     journal = owned.desk.journal
     writes = cancellations(journal, journal.below(owned.task.id, only_open=True), by)
     await asyncio.gather(*map(owned.desk.writer.write, writes), return_exceptions=True)  # some may have ended since
-    children = [row.id for row in journal.below(owned.task.id, only_open=True) if row.parent == owned.task.id]
+    children = [row.id for row in journal.children(owned.task.id, only_open=True)]
     if waited_for := [*map(result_of, journal.tasks(children))] if owned.task.owner else []:
         await owned.commit([waiting_for(owned.task, waited_for)])
     return bool(waited_for)

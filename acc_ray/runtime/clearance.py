@@ -7,7 +7,7 @@ from typing import Protocol
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
-from acc_ray.core.decisions import Action, is_authentic
+from acc_ray.core.decisions import Action, is_approved
 from acc_ray.core.pii import kinds_in
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.steps import Write, doubt_subject, end
@@ -45,10 +45,8 @@ def text_action(kit: Warrant, kind: str, subject: str, value: Json) -> Action:
 
 def rule_on(kit: Warrant, task: TaskState, action: Action, upfront: int = 0) -> Awaitable[ev.Ruling]:
     """An approval counts only if the operator signed it for exactly this action."""
-    answer = question.answered if (question := task.questions.get(action.subject)) else None
-    approved = bool(
-        answer and answer.answer == "approved" and is_authentic(kit.control, action.digest(task.id), answer)
-    )
+    question = task.questions.get(action.subject)
+    approved = question is not None and is_approved(kit.control, action.digest(task.id), question.answered)
     return kit.gate.decide(gate_input(kit.role, action, task, approved, time.time(), upfront))
 
 

@@ -63,9 +63,9 @@ class Conductor:
         self._began, plan = time.monotonic(), Plan(**self._task.request.plan or {})
         self.progress = Progress(plan, self._task.request.input)
         self.ran_out = False
-        rows = [row for row in journal.below(self._task.id) if row.parent == self._task.id]
+        rows = journal.children(self._task.id)
         self._begun = children.existing(owned, [row.id for row in rows])
-        retried = max((record.at for record in journal.records(0, self._task.id, ["task.retried"])), default=0)
+        retried = journal.last_retry(self._task.id)
         self._stale = {row.id for row in rows if row.state != "completed" and (row.ended_at or retried) < retried}
         self._results = {child.id: result_of(child) for child in self._begun.values()}
         self._held = {child.id: held_by(child) for child in self._begun.values()}
@@ -195,7 +195,7 @@ class Conductor:
 
 
 def _gathered(owned: Owned) -> ev.Gathered:
-    ids = [row.id for row in owned.desk.journal.below(owned.task.id)]
+    ids = [row.id for row in owned.desk.journal.children(owned.task.id)]
     return _sum(owned.task, [*map(result_of, children.existing(owned, ids).values())])
 
 

@@ -195,16 +195,11 @@ def _answer(question: said.Question, result: Result) -> said.Answer:
     """Why a task failed may name this side's servers and files, so that stays here."""
     about, state = (question.id, question.attempt), result.state
     assert state in ("completed", "failed", "blocked", "cancelled")
+    reason, detail, output = result.reason, f"The peer has the details under {result.task_id}.", None
     if len(msgspec.json.encode(result.output)) > MAX_INPUT_BYTES:
-        return said.Answer(
-            *about, "failed", "too_large", f"Its answer has over {MAX_INPUT_BYTES:,} bytes.", None, result.usage
-        )
-    if state == "cancelled":
-        return said.Answer(
-            *about, state, result.reason, "It was cancelled there. To do it, submit it anew.", None, result.usage
-        )
-    if state == "completed":
-        return said.Answer(*about, state, result.reason, "", result.output, result.usage)
-    return said.Answer(
-        *about, state, result.reason, f"The peer has the details under {result.task_id}.", None, result.usage
-    )
+        state, reason, detail = "failed", "too_large", f"Its answer has over {MAX_INPUT_BYTES:,} bytes."
+    elif state == "cancelled":
+        detail = "It was cancelled there. To do it, submit it anew."
+    elif state == "completed":
+        detail, output = "", result.output
+    return said.Answer(*about, state, reason, detail, output, result.usage)

@@ -152,8 +152,7 @@ class Outbox:
     def _load(self, ids: Sequence[str]) -> None:
         created = {row.id: row.created_at for row in self._journal.task_rows(ids) if row.ended_at is None}
         for task in self._journal.tasks([*created]):
-            retries = self._journal.records(0, task.id, ["task.retried"]) if task.retries else ()
-            self.adopt(task, max((record.at for record in retries), default=created[task.id]))
+            self.adopt(task, self._journal.last_retry(task.id) if task.retries else created[task.id])
 
     def _poke(self, entry: Entry) -> None:
         entry.is_poked = True
@@ -195,7 +194,9 @@ class Outbox:
         if not entry.is_out:
             return await self._clear(entry, warrant, contact)
         if entry.is_overdue:
-            return await self._commit(entry, [ev.CancelRequested("timeout"), *self._staged(entry, OVERDUE)], send=True)
+            await self._commit(entry, [ev.CancelRequested("timeout"), *self._staged(entry, OVERDUE)])
+            entry.send_at = 0
+            return None
         return await self._commit(entry, self._staged(entry, _stage_of(entry, contact, warrant)))
 
     async def _clear(self, entry: Entry, warrant: Warrant, contact: Contact) -> None:
@@ -237,14 +238,11 @@ class Outbox:
             return ()
         return (ev.Forwarded(stage, detail or _STAGES[stage].format(entry.peer)),)
 
-    async def _commit(
-        self, entry: Entry, events: Sequence[ev.TaskEvent], control: int | None = None, send: bool = False
-    ) -> None:
+    async def _commit(self, entry: Entry, events: Sequence[ev.TaskEvent], control: int | None = None) -> None:
         if events:
             await self._writer.write(Write(entry.task.id, events, control=control))
             for event in events:
                 entry.task = apply(entry.task, event)
-            entry.send_at *= not send
 
     def _send(self, entry: Entry) -> None:
         task, peer = entry.task, entry.peer

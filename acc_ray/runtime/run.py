@@ -9,6 +9,7 @@ from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.errors import Fenced, JournalError, Refused
 from acc_ray.core.reviews import reviewer_of
+from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.governance.secrets import mask
 from acc_ray.runtime.answer_step import deliver
@@ -52,8 +53,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
 
 async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> None:
     kit, task = owned.desk.kit, owned.task
-    is_in_review = task.turns and reviewer_of(task, kit.role) and not any(call.open for call in task.calls())
-    if task.cancelled_by and is_in_review and await cancel_children(owned, task.cancelled_by):
+    if task.cancelled_by and _may_be_in_review(task, kit.role) and await cancel_children(owned, task.cancelled_by):
         return
     match steps.next_step(owned.task, kit.role, time.time()):
         case tuple(events):
@@ -74,3 +74,7 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
             await run_calls(owned, kit, calls)
         case steps.Deliver(text=text, warning=warning):
             await deliver(owned, kit, text, warning)
+
+
+def _may_be_in_review(task: TaskState, role: PinnedRole) -> bool:
+    return bool(task.turns and reviewer_of(task, role)) and not any(call.open for call in task.calls())
