@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from acc_ray.core.mcp import McpTool as McpTool
     from acc_ray.core.memories import Index as Index
     from acc_ray.core.models import Model as Model
+    from acc_ray.core.models import Serving as Serving
     from acc_ray.core.peers import Nats as Nats
     from acc_ray.core.pii import Pii as Pii
     from acc_ray.core.plans import Plan as Plan
@@ -65,7 +66,7 @@ _NAMES_IN = {
     ],
     "core.mcp": ["McpServer", "McpTool"],
     "core.memories": ["Index"],
-    "core.models": ["Model"],
+    "core.models": ["Model", "Serving"],
     "core.peers": ["Nats"],
     "core.pii": ["Pii"],
     "core.plans": ["Plan", "Step"],

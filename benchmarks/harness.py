@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import socket
 import statistics
 import subprocess
 import sys
@@ -8,12 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from acc_ray.runtime.holder import listens
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+from acc_ray.runtime.holder import free_port, listens
 
 
 def timed(work, runs=5):

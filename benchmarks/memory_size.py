@@ -32,7 +32,7 @@ def add_episodes(home, inputs):
         for first in accepted
     ]
     for start in range(0, len(writes), 1000):
-        journal.commit(journal.home.key("operator"), writes[start : start + 1000])
+        journal.commit(journal.vault.key("operator"), writes[start : start + 1000])
 
 
 def main(path):

@@ -12,10 +12,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from harness import free_port
 
 import acc_ray as acc
 from acc_ray.bridge.server import find_program
+from acc_ray.runtime.holder import free_port
 
 ACC = Path(sys.executable).with_name("acc")
 

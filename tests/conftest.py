@@ -7,8 +7,8 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from harness import free_port
 from helpers import Cast, ChatServer, missing, serving
+from postgres import find_programs, postgres
 from shop import Shop
 
 import acc_ray as acc
@@ -16,6 +16,7 @@ from acc_ray.core.errors import ModelError
 from acc_ray.governance import secrets
 from acc_ray.models.embedded.files import embedder_files, prepare
 from acc_ray.runtime.cluster import Cluster
+from acc_ray.runtime.holder import free_port
 from acc_ray.tools.sandbox.run import landlock_abi
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a background job, and its children
@@ -23,11 +24,49 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--postgres", action="store_true", help="run every test on PostgreSQL, and not only some")
+
+
+def pytest_generate_tests(metafunc):
+    """Tests that see to their engine themselves are marked `own_engine`."""
+    marked = metafunc.definition.get_closest_marker
+    if not marked("own_engine"):
+        if metafunc.config.getoption("--postgres"):
+            metafunc.parametrize("engine", ["postgres"], indirect=True)
+        elif marked("both_engines"):
+            metafunc.parametrize("engine", ["sqlite", "postgres"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def engine(request, monkeypatch, apart_from_the_user):
+    if getattr(request, "param", "sqlite") == "sqlite":
+        return "sqlite"
+    monkeypatch.setenv("ACC_JOURNAL_URL", url := request.getfixturevalue("database"))
+    monkeypatch.setattr(acc.testing, "start", partial(acc.testing.start, journal=url))
+    return "postgres"
+
+
+@pytest.fixture(scope="session")
+def database_server():
+    if not find_programs():
+        missing("PostgreSQL's server is not installed. Get it from the package postgresql, or from conda-forge.")
+    with postgres(durable=False) as server:
+        yield server
+
+
+@pytest.fixture
+def database(database_server):
+    url = database_server.new_database()
+    yield url
+    database_server.sql(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+
 @pytest.fixture(autouse=True)
 def apart_from_the_user(tmp_path, monkeypatch):
     """No test reads the user's settings, or joins a Ray cluster that they have running."""
     for name in os.environ.keys() - {"ACC_CACHE"}:
-        if name.startswith("ACC_"):
+        if name.startswith(("ACC_", "OTEL_", "TRACEPARENT")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setenv("RAY_ADDRESS", "local")

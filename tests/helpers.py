@@ -18,6 +18,9 @@ import pytest
 import acc_ray as acc
 from acc_ray.core.models import EMBEDDED_MODEL
 from acc_ray.core.prompts import RECALLED
+from acc_ray.journal.home import Home
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.schema import TABLES
 from acc_ray.models.embedded.files import SOURCE_FILES
 from acc_ray.runtime.holder import listens
 
@@ -86,9 +89,9 @@ def use(team, model, tool, /, **arguments):
 
 def on_disk(home):
     """Read by another process: closing a file of SQLite's would drop this one's locks on it."""
-    return subprocess.run(
-        ["cat", os.devnull, *(path for path in home.rglob("*") if path.is_file())], capture_output=True
-    ).stdout
+    files = subprocess.run(["cat", os.devnull, *filter(Path.is_file, home.rglob("*"))], capture_output=True).stdout
+    rows = [row for table in TABLES for row in sql(home, f"SELECT * FROM {table}")] if Home.at(home).database else []
+    return files + b" ".join(cell if isinstance(cell, bytes) else str(cell).encode() for row in rows for cell in row)
 
 
 @contextmanager
@@ -104,8 +107,15 @@ def serving(command, port, **options):
 
 
 def sql(home, statement, *parameters):
+    if (place := Home.at(home)).database:
+        with closing(Journal(place)) as journal:
+            return journal.db.query(statement, parameters)
     with closing(sqlite3.connect(home / "journal.db", isolation_level=None)) as db:
         return db.execute(statement, parameters).fetchall()
+
+
+def journal_in(home):
+    return Journal.open(Home.at(home))
 
 
 def cli(*words, code=0, **options):

@@ -5,7 +5,7 @@ import json
 import time
 
 import pytest
-from helpers import ending, kinds, sql, told, until, waiting
+from helpers import ending, journal_in, kinds, sql, told, until, waiting
 from shop import BIG
 
 import acc_ray as acc
@@ -14,8 +14,6 @@ from acc_ray.core.errors import ModelError, Refused
 from acc_ray.governance.gate import Gate
 from acc_ray.journal import chain
 from acc_ray.journal.commit import Write
-from acc_ray.journal.home import Home
-from acc_ray.journal.journal import Journal
 from acc_ray.testing import call
 
 LARGE = call("refund", order="A", cents=20_000)
@@ -117,8 +115,8 @@ def test_an_approval_that_the_operator_did_not_sign_does_not_count(start, model,
     model.will(LARGE)
     team = start(*shop.tools(), rules=[BIG])
     (first,) = waiting(team).decisions
-    journal = Journal.open(Home(home))
-    journal.write(journal.home.key("clerk-1"), Write(first.task_id, [ev.DecisionAnswered(first.id, "approved", "me")]))
+    journal = journal_in(home)
+    journal.write(journal.vault.key("clerk-1"), Write(first.task_id, [ev.DecisionAnswered(first.id, "approved", "me")]))
 
     assert until(team.decisions)[0].id != first.id
     assert shop.refunds == []

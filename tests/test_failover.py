@@ -3,11 +3,11 @@
 import json
 
 import pytest
-from harness import free_port, model_server
 from helpers import cli, ending, kinds, write
 
 import acc_ray as acc
 from acc_ray.config.project import Project
+from acc_ray.runtime.holder import free_port, model_server
 
 DOWN = (503, {}, b"down")
 

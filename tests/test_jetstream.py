@@ -9,14 +9,13 @@ import nats
 import partition
 import psutil
 import pytest
-from harness import free_port
 from helpers import cli, missing, said, until, write
 from rig import broker, write_nats
 
 import acc_ray as acc
 from acc_ray.bridge import jetstream
 from acc_ray.bridge.server import find_program
-from acc_ray.runtime.holder import listens
+from acc_ray.runtime.holder import free_port, listens
 from acc_ray.testing import ScriptedModel, local
 
 EXPERT = acc.Role("expert", memory=False)

@@ -27,7 +27,7 @@ ACCEPTED = ev.TaskAccepted(ev.Request("clerk", "hi"))
 
 def new_journal(path):
     (home := Home(Path(path))).create()
-    return Journal.create(home, "test"), home.key(OPERATOR)
+    return (journal := Journal.create(home, "test")), journal.vault.key(OPERATOR)
 
 
 @pytest.fixture(scope="module")

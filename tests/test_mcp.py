@@ -12,13 +12,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import free_port
 from helpers import ROOT, cli, serving, until, use, waiting, write
 from hypothesis import given
 from hypothesis import strategies as st
 
 import acc_ray as acc
 from acc_ray.core.mcp import local_name
+from acc_ray.runtime.holder import free_port
 from acc_ray.testing import call
 from acc_ray.tools.json_schema import coerced
 from acc_ray.tools.mcp import connection

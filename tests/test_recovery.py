@@ -5,7 +5,7 @@ import threading
 import time
 
 import pytest
-from helpers import ending, kinds, sql, told, until, waiting
+from helpers import ending, journal_in, kinds, sql, told, until, waiting
 from shop import BIG
 
 import acc_ray as acc
@@ -13,7 +13,6 @@ from acc_ray.core import events as ev
 from acc_ray.core.errors import Fenced, JournalError, ModelError
 from acc_ray.journal import leases
 from acc_ray.journal.commit import Write
-from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime import presence
@@ -117,8 +116,8 @@ def test_the_old_owner_of_a_claimed_task_can_write_nothing(start, model, shop, h
     team.crash()
     until(lambda: "task.claimed" in kinds(task))
 
-    journal = Journal.open(Home(home))
-    key = journal.home.key("clerk-1")
+    journal = journal_in(home)
+    key = journal.vault.key("clerk-1")
     with pytest.raises(Fenced):
         journal.write(key, Write(task.id, [ev.TaskEnded("completed", "done")], owner=old))
     with pytest.raises(Fenced):
@@ -333,7 +332,7 @@ def test_a_client_whose_mailbox_was_dropped_gets_its_result_from_the_journal(sta
 
 
 def test_a_writer_that_is_stuck_is_named_to_the_operator(start, home, monkeypatch):
-    monkeypatch.setattr("acc_ray.journal.sqlite.PATIENCE", 0.1)
+    monkeypatch.setattr("acc_ray.journal.engine.PATIENCE", 0.1)
     team = start()
-    with Journal.open(Home(home)).db.transaction(), pytest.raises(JournalError, match="suspended"):
+    with journal_in(home).db.transaction(), pytest.raises(JournalError, match="suspended"):
         team.stop_all()

@@ -21,6 +21,7 @@ class Ask(_Message, frozen=True):
     hops: int | None = None
     share: ev.Share | None = None
     headless: bool = False
+    trace: str = ""
 
 
 class Poll(_Message, frozen=True):

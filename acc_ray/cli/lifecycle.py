@@ -1,4 +1,4 @@
-"""`up`, `down` and `models pull`."""
+"""`up`, `down`, `node`, `keep`, `journal migrate` and `models pull`."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ import typer
 
 import acc_ray as acc
 from acc_ray.cli.output import note, say
-from acc_ray.core.errors import AccError, NotFound, NotRunning
+from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
 
 
 def up(
@@ -52,6 +52,35 @@ def down(drain: Annotated[float, typer.Option(min=0, help="Seconds that running 
         return say("The collective is not running.")
     team.stop(drain)
     return say(f"{team.name} is down.")
+
+
+def node(context: typer.Context) -> None:
+    """Run `ray start` with the options that follow, and with nothing that calls out."""
+    from acc_ray.runtime.ray_start import ray_start
+
+    ray_start(context.args)
+
+
+def keep() -> None:
+    """Stay connected to Ray, and start the collective again whenever its cluster was lost."""
+    from acc_ray.client import keeper
+
+    ending = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: ending.set())
+    keeper.keep(ending)
+
+
+def migrate(
+    to: Annotated[str | None, typer.Option(help="A postgresql:// URL, or sqlite. By default, journal.url.")] = None,
+) -> None:
+    """Move a stopped collective's journal and keys to another engine or server."""
+    from acc_ray.client import migration
+    from acc_ray.config.project import Project
+
+    if not (target := to or Project.load().settings.journal.url):
+        raise BadInput("Say where to: --to postgresql://USER@HOST/DATABASE, or --to sqlite.")
+    say(migration.migrate(None if target.lower() == "sqlite" else target))
 
 
 def pull(

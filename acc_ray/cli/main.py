@@ -13,6 +13,7 @@ from acc_ray.cli import (
     checkpoints,
     checks,
     demo,
+    inference,
     inspect,
     lifecycle,
     mcp,
@@ -66,7 +67,8 @@ def _group(name: str, purpose: str, *commands: Callable[..., None], **named: Cal
 
 _add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, sessions.chat)
 _add(app, work.map_file, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
-_add(app, memory.feedback, oversight.stop, oversight.resume)
+_add(app, memory.feedback, oversight.stop, oversight.resume, lifecycle.keep)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lifecycle.node)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
 app.add_typer(
@@ -111,6 +113,8 @@ _group(
     memory.forget,
     memory.rebuild,
 )
+_group("inference", "Serve models on the cluster.", inference.up, inference.status, inference.down, inference.render)
+_group("journal", "Move the journal between SQLite and PostgreSQL.", lifecycle.migrate)
 _group("mcp", "Manage MCP servers.", mcp.add, mcp.list_servers, mcp.test, mcp.remove)
 _group("egress", "See where agents may connect.", checks.check)
 _group("secrets", "See which credentials agents get.", checks.scope)

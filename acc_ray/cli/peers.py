@@ -56,7 +56,7 @@ def init(
 ) -> None:
     """On the hub: write NATS configurations for it and its edges, with keys, TLS and least rights."""
     from acc_ray.config.project import Project, checked_collective
-    from acc_ray.tools.pinning import check_installed
+    from acc_ray.core.errors import check_installed
 
     check_installed("nats", "nkeys")
     from acc_ray.bridge.nats_files import write_all

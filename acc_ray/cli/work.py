@@ -79,6 +79,7 @@ def map_file(
 ) -> None:
     """Do one task for each row of a file. Run it again to resume."""
     from acc_ray.client.map_file import FileJob
+    from acc_ray.config.storage import job_folder
 
     job, options = FileJob.read(role, file, column, output, name), checked_options(principal, mode, untrusted)
 
@@ -87,6 +88,8 @@ def map_file(
         job.write(batch.retry_failed(concurrency) if retry_failed else batch)
         empty = f", {count} skipped as empty" if (count := job.ids.count(None)) else ""
         say(f"Wrote {output}: {batch.summary()}{empty}.")
+        if job_folder(output):
+            note("Ray removes that file with the job. Submit again with a lasting --output: no row is done twice.")
         if batch.reused:
             note(f"{batch.reused} rows come from an earlier run. To do them afresh, give a new --name.")
         if first := next((result for result in batch if result.state != "completed"), None):

@@ -23,6 +23,7 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.schema import chunks
 from acc_ray.runtime.holder import holder_of
 from acc_ray.runtime.intake import Submission, check_same
+from acc_ray.telemetry.context import callers_traceparent
 
 if TYPE_CHECKING:
     import pandas
@@ -65,7 +66,9 @@ class Batch(Sequence[Result], Displayed):
                 request = replace(template(chosen), input=checked_input(value))
             except BadInput as error:
                 raise type(error)(f"Row {row_id}: {error}") from None
-            rows.append(Submission(f"{name}/{row_id}", request, True, channel.headless, position))
+            rows.append(
+                Submission(f"{name}/{row_id}", request, True, channel.headless, position, trace=callers_traceparent())
+            )
         return cls._resumed(channel, name, rows)
 
     @classmethod

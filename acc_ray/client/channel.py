@@ -28,6 +28,7 @@ from acc_ray.journal.writer import Writer
 from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.dispatch import Dispatcher
 from acc_ray.runtime.intake import Intake, Submission
+from acc_ray.telemetry.context import callers_traceparent
 
 ROLES_FRESH_FOR = 1.0
 
@@ -76,7 +77,7 @@ class Channel:
 
     @cached_property
     def key(self) -> Key:
-        return self.journal.home.key(OPERATOR)
+        return self.journal.vault.key(OPERATOR)
 
     @cached_property
     def _writer(self) -> Writer:
@@ -143,7 +144,7 @@ class Channel:
             raise BadInput("Images are not sent to a peer. Give them to a role of this collective.")
         if images:
             request = replace(request, images=tuple(map(artifact_digest, images)))
-        return Submission(task_id, request, wait, self.headless, images=images)
+        return Submission(task_id, request, wait, self.headless, images=images, trace=callers_traceparent())
 
     async def submit(self, submission: Submission) -> None:
         await self._dispatcher.submit(submission, self.role(submission.request.role))

@@ -31,6 +31,7 @@ from acc_ray.core.roles import Budget
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import checked_name
 from acc_ray.journal.commit import Write
+from acc_ray.journal.home import write_private
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.verify import Verification, verify
@@ -315,7 +316,7 @@ class Collective(Displayed):
     def export_seal(self, path: StrPath) -> None:
         """Sign the journal's head, for keeping somewhere else."""
         try:
-            Seal.of_head(self._journal, self._journal.home.key(ARBITER)).write(Path(path))
+            write_private(Path(path), Seal.of_head(self._journal, self._journal.vault.key(ARBITER)).encode())
         except OSError as error:
             raise BadInput(f"The seal cannot be written to {path}: {error.strerror}.") from None
 

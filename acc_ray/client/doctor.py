@@ -91,12 +91,12 @@ def _drift(role: PinnedRole, signed: dict[str, PinnedRole], is_amended: bool) ->
 
 
 def _collective(home: Home, policy: Policy) -> Iterator[Finding]:
-    if not home.marker.exists():
+    if not Journal.exists(home):
         yield Finding("OK", "collective", f"It has not been started. Its home will be {home.path}.")
         return
     journal = Journal.open(home)
     status, settings = status_of(journal), journal.control().settings
-    if stat.S_IMODE(home.path.stat().st_mode) & 0o077:
+    if home.path.exists() and stat.S_IMODE(home.path.stat().st_mode) & 0o077:
         yield Finding("DEGRADED", "home", f"Other users can get into {home.path}. `acc up` makes it private again.")
     if status.running and settings and settings.policy != policy.digest:
         yield Finding("DRIFTED", "constitution", "The agents run another release's. Run `acc down`, then `acc up`.")
@@ -116,7 +116,7 @@ def _bridge(project: Project, home: Home) -> Iterator[Finding]:
             check_nats(nats)
     except AccError as error:
         yield Finding("BROKEN", "bridge", str(error))
-    for peer in peers_of(Journal.open(home)) if home.marker.exists() else ():
+    for peer in peers_of(Journal.open(home)) if Journal.exists(home) else ():
         detail = f"Its link is {peer.link}, with {peer.outbox} tasks in the outbox. {peer.problem}".strip()
         yield Finding("DEGRADED" if peer.link == "down" else "OK", f"peer {peer.name}", detail)
 
@@ -207,6 +207,8 @@ def _try(model: Model, call: bool) -> str | AccError | None:
         api_key(model)
         if model.backend == "embedded" and not is_ready(model.model):
             return "is not on this machine yet. The first start fetches it, as does `acc models pull`"
+        if model.backend == "serve":
+            return "was not called. `acc inference status` shows how it stands"
         if not call:
             return "was not called"
         how = asyncio.run(probe(model))

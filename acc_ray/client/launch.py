@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from acc_ray.client import inference
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
 from acc_ray.client.setup import Setup, Wishes, default_roles, listed, make_setup, signed_roles
 from acc_ray.config.project import Project, StrPath
-from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
+from acc_ray.config.telemetry import telemetry_of
+from acc_ray.core.errors import AccError, NotFound, NotRunning
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.peers import Nats
@@ -49,12 +51,8 @@ def start(
     With no Ray cluster to attach to, a private one starts, and ends with this process unless `standing`.
     """
     project = Project.load(config)
-    if url := journal or project.settings.journal.url:
-        raise BadInput(
-            f"This release keeps its journal on SQLite in the home, not on {url.partition(':')[0]}. Unset it."
-        )
-    place = project.home(name, home)
-    name = _name(project, name, place)
+    place = project.home(name, home, journal)
+    name = project.name_in(place, name)
     roles = default_roles(project, place) if roles is None else roles
     declared = [project.role(role) if isinstance(role, str) else role for role in listed(roles)]
     declared += project.named_by([role for role in declared if isinstance(role, Role)], signed_roles(place))
@@ -65,21 +63,30 @@ def start(
     default_model = project.model() if model is None else project.registry.resolve(model)
     index = index or project.index() or (Index() if rebuild_index else None)
     is_enabled = project.settings.agent.bridge_enabled if bridge_enabled is None else bridge_enabled
-    wishes = Wishes(headless, index, rebuild_index, project.nats(nats), is_enabled)
+    wishes = Wishes(
+        headless, index, rebuild_index, project.nats(nats), is_enabled, telemetry_of(project.settings.observability)
+    )
+    setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
         log.warning(warning)
-    setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)
+    return Collective(*launch(setup, crew_on_ray(setup, address or project.settings.ray_address, standing)))
 
+
+def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[Holder | None, str], Crew]:
     def join(holder: Holder | None, uuid: str) -> Crew:
-        _check_reachable(name, holder)
-        joined = cluster.Cluster.join(address or project.settings.ray_address, holder, standing)
+        _check_reachable(setup.name, holder)
+        joined = cluster.Cluster.join(address, holder, standing)
         try:
-            return RayCrew(joined, joined.holding(place, uuid), place, name)
+            crew = RayCrew(joined, joined.holding(setup.home, uuid), setup.home, uuid, setup.name)
+            if setup.served:
+                _check_free(setup.name, holder, crew.holder)
+                inference.deploy(joined, setup.name, setup.served)
+            return crew
         except BaseException:
             joined.leave()
             raise
 
-    return Collective(*launch(setup, join))
+    return join
 
 
 def connect(
@@ -87,6 +94,7 @@ def connect(
     *,
     home: StrPath | None = None,
     address: str | None = None,
+    journal: str | None = None,
     config: StrPath | None = None,
     attach: bool = True,
 ) -> Collective:
@@ -95,35 +103,37 @@ def connect(
     With `attach=False` the handle uses the journal alone: it needs no Ray, and the collective need not be running.
     """
     project = Project.load(config)
-    place, address = project.home(name, home), address or project.settings.ray_address
+    place, address = project.home(name, home, journal), address or project.settings.ray_address
     joined = None
     try:
         if (
             attach
             and not (home or os.environ.get("ACC_HOME"))
-            and not _is_running(place)
+            and not (_is_running(place) and (not place.database or place.wrapping_key()))
             and cluster.is_available(address)
         ):
             joined = cluster.Cluster.join(address)
             place = home_on_cluster(project.collective(name)) or place
-        journal = Journal.open(place)
-        if (found := journal.control().name) != (name := _name(project, name, place)):
+        opened = Journal.open(place)
+        if (found := opened.control().name) != (name := project.name_in(place, name)):
             raise NotFound(f"{place.path} is the home of collective {found!r}, not of {name!r}.")
-        crew = _attach(journal, name, address) if attach else None
-        return Collective(Channel(journal, crew, bool(project.settings.compliance.oversight_headless)), created=False)
+        crew = _attach(opened, name, address) if attach else None
+        return Collective(Channel(opened, crew, bool(project.settings.compliance.oversight_headless)), created=False)
     finally:
         if joined:
             joined.leave()
 
 
-def verify(name: str | None = None, *, home: StrPath | None = None, seals: Sequence[StrPath] = ()) -> Verification:
+def verify(
+    name: str | None = None, *, home: StrPath | None = None, journal: str | None = None, seals: Sequence[StrPath] = ()
+) -> Verification:
     """Check a collective's journal offline. Unlike `connect`, it gets through a journal that is damaged anywhere."""
-    return verify_journal(Journal.open(Project.load().home(name, home)), [Path(seal) for seal in seals])
+    return verify_journal(Journal.open(Project.load().home(name, home, journal)), [Path(seal) for seal in seals])
 
 
 def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
     """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
-    with setup.home.starting():
+    with Journal.starting(setup.home):
         journal = Journal.create(setup.home, setup.name)
         holder = holder_of(journal)
         crew = join(holder, journal.control().uuid)
@@ -131,9 +141,7 @@ def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Ch
         channel.output_classes = setup.output_classes
         created = holder is None or holder.id != crew.holder.id
         try:
-            # A new cluster at the holder's own address shows that the holder is gone.
-            if holder and created and (holder.address != crew.holder.address or not holder.address):
-                raise AccError(_held(setup.name, holder))
+            _check_free(setup.name, holder, crew.holder)
             Leases(journal).take_collective(crew.holder.lease())
             channel.loop.block(crew.command("deploy", setup.deployment))
         except BaseException:
@@ -153,7 +161,13 @@ def _attach(journal: Journal, name: str, address: str | None) -> Crew:
     if joined.holder.id != holder.id:
         joined.leave()
         raise AccError(_held(name, holder))
-    return RayCrew(joined, holder, journal.home, name)
+    return RayCrew(joined, holder, journal.home, journal.control().uuid, name)
+
+
+def _check_free(name: str, holder: Holder | None, ours: Holder) -> None:
+    """A new cluster at the holder's own address shows that the holder is gone."""
+    if holder and holder.id != ours.id and (holder.address != ours.address or not holder.address):
+        raise AccError(_held(name, holder))
 
 
 def _check_reachable(name: str, holder: Holder | None) -> None:
@@ -165,12 +179,5 @@ def _held(name: str, holder: Holder) -> str:
     return f"Collective {name!r} is held by {holder}. Use that one, or stop it there first with `acc down`."
 
 
-def _name(project: Project, name: str | None, home: Home) -> str:
-    """A home that was given by itself stands for the collective in it."""
-    if name or project.settings.agent.collective_id or not home.marker.exists():
-        return project.collective(name)
-    return Journal.open(home).control().name
-
-
 def _is_running(home: Home) -> bool:
-    return home.marker.exists() and holder_of(Journal.open(home)) is not None
+    return Journal.exists(home) and holder_of(Journal.open(home)) is not None

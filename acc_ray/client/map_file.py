@@ -8,6 +8,7 @@ import msgspec
 
 from acc_ray.client.batch import Batch
 from acc_ray.client.table_files import format_of, read_table, write_table
+from acc_ray.config.storage import job_folder
 from acc_ray.core.errors import BadInput
 from acc_ray.core.values import Json, JsonObject, digest_of, is_blank
 
@@ -41,7 +42,9 @@ class FileJob:
             seen[digest := digest_of(value)[:16]] += 1
             ids.append(row_id := f"{digest}-{seen[digest]}")
             inputs[row_id] = value
-        return cls(name or f"{role}-{digest_of([str(source.resolve()), column])[:10]}", rows, ids, inputs, target)
+        # A job's folder has another name whenever a file in it has changed.
+        place = source.resolve().relative_to(folder) if (folder := job_folder(source)) else source.resolve()
+        return cls(name or f"{role}-{digest_of([str(place), column])[:10]}", rows, ids, inputs, target)
 
     def write(self, batch: Batch) -> None:
         """Each row of the source, with the result beside it."""

@@ -135,7 +135,7 @@ def _purge_index(channel: Channel) -> None:
         return
     from acc_ray.memory.library import Library
 
-    with journal.home.starting():
+    with journal.db.starting():
         if (journal.home.path / "index").exists() or control.index.store != "lancedb":
             Library(journal).vectors.close(save=True)
 

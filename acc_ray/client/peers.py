@@ -12,7 +12,7 @@ from acc_ray.config.project import checked_collective
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.display import Displayed, Table, clock
-from acc_ray.core.errors import BadInput, NotFound, suggest
+from acc_ray.core.errors import BadInput, NotFound, check_installed, suggest
 from acc_ray.core.peers import BRIDGE, RemoteRole, abandoned, guest_prefix, peer_of
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import checked_seconds
@@ -21,7 +21,6 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.runtime.holder import holder_of
-from acc_ray.tools.pinning import check_installed
 
 
 @dataclass(frozen=True)
@@ -142,4 +141,4 @@ def _open(journal: Journal) -> Control:
 
 
 def _card(journal: Journal, control: Control) -> ev.Card:
-    return Identity(control.name, journal.home.key(BRIDGE, create=True)).card
+    return Identity(control.name, journal.vault.key(BRIDGE, create=True)).card

@@ -22,6 +22,7 @@ from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import ANY_ROLE
 from acc_ray.core.values import Json, checked_input, checked_name, map_text
 from acc_ray.runtime.intake import Submission
+from acc_ray.telemetry.context import callers_traceparent
 
 PlanSource = Plan | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -52,7 +53,13 @@ def plan_submission(
     check_inputs(plan, value)
     stored = checked_input(plan.model_dump(mode="json", exclude_defaults=True))
     request = ev.Request(_conductor(channel, plan), value, *handling(**options), plan=stored)
-    return Submission(new_id() if id is None else checked_name("task's id", id), request, wait, channel.headless)
+    return Submission(
+        new_id() if id is None else checked_name("task's id", id),
+        request,
+        wait,
+        channel.headless,
+        trace=callers_traceparent(),
+    )
 
 
 def check_inputs(plan: Plan, value: Json) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,25 @@ from pydantic import BaseModel
 
 from acc_ray.bridge.server import find_program
 from acc_ray.config.project import DEFAULT_ROLE, Project
+from acc_ray.config.storage import check_outlasts_job, job_folder
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
-from acc_ray.core.errors import BadInput, ModelError, ToolError
+from acc_ray.core.errors import BadInput, ModelError, ToolError, check_installed
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model, chain_of
 from acc_ray.core.peers import Nats
 from acc_ray.core.roles import PinnedRole, Role, ToolSpec
+from acc_ray.core.serving import served
+from acc_ray.core.telemetry import Telemetry
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.arbiter import Deployment
+from acc_ray.runtime.holder import holder_of
+from acc_ray.tools.bundle import pack
 from acc_ray.tools.code import CodeStore, import_roots
-from acc_ray.tools.pinning import Pinner, check_installed, discover, output_class
-from acc_ray.tools.reach import check_reach
+from acc_ray.tools.pinning import Pinner, discover, output_class
+from acc_ray.tools.reach import check_reach, secret_files
 
 log = logging.getLogger("acc_ray")
 
@@ -36,6 +41,7 @@ class Setup:
     home: Home
     deployment: Deployment
     output_classes: dict[str, type[BaseModel]]
+    served: list[Model]
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Wishes:
     rebuild_index: bool
     nats: Nats | None = None  # these two likewise
     bridge_enabled: bool | None = None
+    telemetry: Telemetry = field(default_factory=Telemetry)
 
 
 def make_setup(
@@ -57,6 +64,18 @@ def make_setup(
     from acc_ray.models.embedded.files import prepare
 
     pinned = pin_all(home, roles, model, store, project)
+    roots = dict.fromkeys([role.name for role in pinned if role.code], import_roots())
+    if project:
+        project.check_storage(home, [(f"The workspace of {role.name!r}", role.workspace) for role in pinned])
+        if home.database or job_folder(Path.cwd()):
+            pinned = [*map(_for_any_node, pinned)]
+            private = [path.resolve() for path in (home.path, *project.files, *secret_files(pinned))]
+            roots = {role.name: pack(role, store.artifacts, import_roots(), private) for role in pinned}
+    for what, path in _read_by_actors(wishes):
+        check_outlasts_job(what, Path(path))
+    every_role = (signed_roles(home) | {role.name: role for role in pinned}).values()
+    used = [model for role in every_role for model in role.models]
+    to_serve = served([*used, *(project.served_models() if project else ())])
     home.create()
     policy = Policy.load(home.path / "cache")
     for each in pinned:
@@ -67,8 +86,26 @@ def make_setup(
             _create_workspace(Path(each.workspace))
     settings = _settings(home, policy.digest, wishes, any(role.needs_memory for role in pinned))
     definitions = [each.model_dump(mode="json") for each in pinned]
-    deployment = Deployment(definitions, import_roots(), store.artifacts, settings)
-    return Setup(name, home, deployment, {role.name: found for role in roles if (found := output_class(role))})
+    deployment = Deployment(definitions, roots, store.artifacts, settings)
+    classes = {role.name: found for role in roles if (found := output_class(role))}
+    return Setup(name, home, deployment, classes, to_serve)
+
+
+def _for_any_node(role: PinnedRole) -> PinnedRole:
+    """An MCP program of a job runs in the role's bundle, since the job's own folder goes."""
+    servers = [server.but(cwd=".") if server.cwd and job_folder(Path(server.cwd)) else server for server in role.mcps]
+    programs = [server.command[0] for server in servers if server.command]
+    for path in (*programs, *role.sandbox.read, *(model.model or "" for model in role.models)):
+        if Path(path).is_absolute():
+            check_outlasts_job(f"A path of role {role.name!r}", Path(path))
+    return role.but(mcps=servers) if servers else role
+
+
+def _read_by_actors(wishes: Wishes) -> list[tuple[str, str]]:
+    nats, embedder = wishes.nats, wishes.index and wishes.index.embedder
+    paths = [("A path of NATS", path) for path in ((nats.folder, nats.seed_path, nats.ca_path) if nats else ())]
+    paths.append(("The embedder", embedder.model if embedder and embedder.backend == "embedded" else None))
+    return [(what, path) for what, path in paths if path]
 
 
 def pin_all(
@@ -162,7 +199,20 @@ def _settings(home: Home, policy: str, wishes: Wishes, needs_memory: bool) -> ev
     if (nats := wishes.nats or control.nats) and not is_shut and (nats.folder or control.needs_bridge):
         check_nats(nats)
     link = nats.model_dump(mode="json", exclude_defaults=True) if nats else None
-    return ev.Configured(policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut)
+    telemetry = _telemetry(home, control, wishes.telemetry).model_dump(mode="json", exclude_defaults=True) or None
+    return ev.Configured(policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut, telemetry)
+
+
+def _telemetry(home: Home, control: Control, wished: Telemetry) -> Telemetry:
+    """A start that does not say leaves a running collective as it is. Traces begin where they were turned on."""
+    before, head = control.telemetry, 0
+    if control.version:
+        with closing(Journal.open(home)) as journal:
+            head = journal.head().seq
+            if holder_of(journal):
+                wished = before.but(**{name: getattr(wished, name) for name in wished.model_fields_set})
+    since = before.tracing.since if before.tracing else head
+    return wished.but(tracing=wished.tracing and wished.tracing.but(since=since))
 
 
 def check_nats(nats: Nats) -> None:
@@ -174,7 +224,7 @@ def check_nats(nats: Nats) -> None:
 
 
 def _control(home: Home) -> Control:
-    if not home.marker.exists():
+    if not Journal.exists(home):
         return Control()
     with closing(Journal.open(home)) as journal:
         return journal.control()

@@ -145,7 +145,7 @@ def establish(channel: Channel, request: ev.Request, standing: ev.Standing) -> S
         raise BadInput("Standing work needs a role of this collective. Give it one that hands the work to that peer.")
     if not channel.role(request.role).replicas:
         raise BadInput(f"Role {request.role!r} has no agents. Raise its replicas.")
-    with journal.home.starting():
+    with journal.db.starting():
         old = _newest(channel, standing.kind).get(standing.name)
         if old and old.request == request and not old.cancelled_by and old.state != "failed":
             return StandingTask(channel, old.id)

@@ -25,8 +25,9 @@ _KEY_OF = {
     "ACC_BRIDGE_ENABLED": "agent.bridge_enabled",
     "ACC_NATS_URL": "signaling.nats_url",
     "ACC_JOURNAL_URL": "journal.url",
+    "ACC_METRICS_ADDRESS": "observability.metrics_address",
     "ACC_RAY_ADDRESS": "ray.address",
-} | {f"ACC_LLM_{name.upper()}": f"llm.{name}" for name in Llm.model_fields}
+} | {f"ACC_LLM_{name.upper()}": f"llm.{name}" for name in Llm.model_fields if name != "serving"}
 _READ_ELSEWHERE = keys("ACC_HOME ACC_CONFIG ACC_CACHE ACC_ANTHROPIC_API_KEY")
 _UNUSED = keys(
     "ACC_PEER_COLLECTIVES ACC_HUB_COLLECTIVE_ID ACC_NATS_HUB_URL ACC_LANCEDB_PATH "

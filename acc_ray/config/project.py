@@ -3,13 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 from acc_ray.config.environment import overrides, unused_variables
 from acc_ray.config.files import merged, read_mapping, unused_in
@@ -17,17 +15,21 @@ from acc_ray.config.mcp_files import McpFiles
 from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
+from acc_ray.config.storage import check_outlasts_job, check_outlasts_pod
 from acc_ray.core.errors import BadInput, near
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.peers import SETTINGS_FILE, Nats
 from acc_ray.core.roles import Role
 from acc_ray.core.values import JsonObject
-from acc_ray.journal.home import Home
+from acc_ray.governance import secrets
+from acc_ray.journal.home import WRAPPING_KEY, Database, Home, default_folder
+from acc_ray.journal.journal import Journal
 from acc_ray.shipped import SHIPPED
 
 CONFIG_NAME = "acc-config.yaml"
 DEFAULT_ROLE = "assistant"
+SHORTEST_KEY = 32
 StrPath = str | os.PathLike[str]
 
 
@@ -85,10 +87,51 @@ class Project:
     def collective(self, name: str | None) -> str:
         return checked_collective(name or self.settings.agent.collective_id or DEFAULT_COLLECTIVE)
 
-    def home(self, name: str | None, path: StrPath | None) -> Home:
+    def home(self, name: str | None, path: StrPath | None, journal: str | None = None) -> Home:
         given = path or os.environ.get("ACC_HOME")
-        folder = Path(given).expanduser() if given else platformdirs.user_data_path("acc-ray") / self.collective(name)
-        return Home(folder.resolve())
+        home = Home.at((Path(given).expanduser() if given else default_folder(self.collective(name))).resolve())
+        known = home.database
+        if not (url := journal or self.settings.journal.url or (known and known.url)):
+            return home
+        if not isinstance(url, str) or not (
+            url.startswith(("postgresql://", "postgres://")) or (known and url == known.url)
+        ):
+            raise BadInput(
+                "journal.url must be like postgresql://USER@HOST/DATABASE. For SQLite in the home, unset it."
+            )
+        if (key := secrets.read(WRAPPING_KEY)) and len(key) < SHORTEST_KEY:
+            raise BadInput(f"{WRAPPING_KEY} needs {SHORTEST_KEY} characters. Make one with `openssl rand -hex 32`.")
+        if not key and (file := os.environ.get(f"{WRAPPING_KEY}_FILE")):
+            raise BadInput(f"{WRAPPING_KEY}_FILE names {file}, which is empty or cannot be read.")
+        name = name or self.settings.agent.collective_id or (known.collective if known else None)
+        return Home(home.path, Database(url, self.collective(name), key))
+
+    def name_in(self, home: Home, name: str | None = None) -> str:
+        """A home that was given by itself stands for the collective in it."""
+        if home.database:
+            return home.database.collective
+        if name or self.settings.agent.collective_id or not home.marker.exists():
+            return self.collective(name)
+        return Journal.open(home).control().name
+
+    def check_storage(self, home: Home, folders: Iterable[tuple[str, str | None]]) -> None:
+        """Of the home, and of what else holds agents' work."""
+        named = [(what, Path(path)) for what, path in folders if path]
+        for what, path in [("The home", home.path), *named]:
+            check_outlasts_job(what, path)
+        if self.settings.deploy_mode == "rhoai":
+            if not home.database:
+                check_outlasts_pod("The journal's home", home.path, ", or set journal.url to a PostgreSQL database")
+            elif not home.database.key:
+                check_outlasts_pod("The home with the journal's key", home.path, f", or set {WRAPPING_KEY}")
+            for what, path in named:
+                check_outlasts_pod(what, path)
+
+    def served_models(self) -> list[Model]:
+        """All that are declared, whether or not a role uses them."""
+        entries = self.registry.entries.items()
+        ids = [id for id, (_, entry) in entries if str(entry.get("backend")).lower() == "serve"]
+        return [*map(self.registry.model, ids), *([self.model()] if self.settings.llm.chosen == "serve" else [])]
 
     def model(self) -> Model:
         try:

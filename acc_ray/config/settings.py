@@ -2,10 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from acc_ray.config.registry import ModelsFile
-from acc_ray.core.models import Model, ModelChoice
+from acc_ray.core.models import Model, ModelChoice, Serving
 from acc_ray.core.spec import LOWER, Spec
 from acc_ray.core.values import JsonObject
 
@@ -61,6 +61,7 @@ class Llm(Spec):
     max_retries: int | None = None
     prompt_cache: bool | None = None
     zone: str | None = None
+    serving: Serving | None = None
     embedding_model: str | None = None
     embedding_model_path: str | None = None
     embedding_base_url: str | None = None
@@ -111,7 +112,7 @@ class VectorDb(Spec):
 
 
 class JournalSection(Spec):
-    url: str | None = None
+    url: Annotated[str | None, Field(repr=False)] = None
 
 
 class RaySection(Spec):
@@ -129,7 +130,14 @@ class Signaling(Spec):
     domain: str | None = None
 
 
-_Observability = _unused_section("backend otel_service_name")
+class Observability(Spec):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    unused_keys: ClassVar = keys("backend")
+
+    otel_service_name: str | None = None
+    metrics_address: Annotated[str | None, BeforeValidator(lambda given: "off" if given is False else given)] = None
+
+
 _WorkingMemory = _unused_section("url password")
 _Security = _unused_section("arbiter_verify_key arbiter_signing_key signing_mode spiffe nkey")
 _RoleSync = _unused_section("role_source conflict_window_s events_subject")
@@ -148,12 +156,12 @@ class Settings(ModelsFile):
     ray: RaySection = Field(default_factory=RaySection)
     signaling: Signaling = Field(default_factory=Signaling)
     vector_db: VectorDb = Field(default_factory=VectorDb)
-    observability: _Observability = None  # type: ignore[valid-type]
+    observability: Observability = Field(default_factory=Observability)
     working_memory: _WorkingMemory = None  # type: ignore[valid-type]
     security: _Security = None  # type: ignore[valid-type]
     role_sync: _RoleSync = None  # type: ignore[valid-type]
 
     @property
     def ray_address(self) -> str | None:
-        """All that `deploy_mode` decides: on OpenShift AI a cluster must exist, and elsewhere one may be started."""
+        """On OpenShift AI a cluster must exist, and elsewhere one may be started."""
         return self.ray.address or ("auto" if self.deploy_mode == "rhoai" else None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import assert_never
 
 import msgspec
@@ -13,6 +13,7 @@ from acc_ray.core.keys import ARBITER, Key, is_signed
 from acc_ray.core.memories import Index
 from acc_ray.core.peers import Nats, RemoteRole, peer_of
 from acc_ray.core.roles import PinnedRole
+from acc_ray.core.telemetry import Telemetry
 from acc_ray.core.values import JsonObject, digest_of
 
 Pattern = ev.NoteSigned | ev.ReflexSigned
@@ -148,6 +149,10 @@ class Control:
     @property
     def nats(self) -> Nats | None:
         return Nats(**self.settings.nats) if self.settings and self.settings.nats else None
+
+    @cached_property
+    def telemetry(self) -> Telemetry:
+        return Telemetry(**(self.settings and self.settings.telemetry) or {})
 
     @property
     def nats_problem(self) -> str:

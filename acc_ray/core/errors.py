@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class AccError(Exception):
@@ -79,12 +80,23 @@ class ModelBusy(ModelUnavailable):
     """The server limits our rate, which delays work and does not fail it."""
 
 
+class ModelStarting(ModelBusy):
+    """A served model has no replica yet."""
+
+
 class NoNativeCalls(ModelError):
     """The server refuses tools for this model, or would drop them."""
 
 
 class ContextOverflow(ModelError):
     """The prompt does not fit the model's window."""
+
+
+def check_installed(extra: str, package: str = "") -> None:
+    if not find_spec(package or extra):
+        raise BadInput(
+            f"the package {package or extra} is not installed. In acc-ray's folder, run: pip install '.[{extra}]'"
+        )
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -53,6 +53,7 @@ class Configured(_Event, frozen=True, tag="collective.configured"):
     rebuilds: int = 0  # of that index
     nats: JsonObject | None = None
     bridge_shut: bool = False
+    telemetry: JsonObject | None = None
 
 
 class RoleSigned(_Event, frozen=True, tag="role.signed"):
@@ -198,6 +199,7 @@ class TaskAccepted(_Event, frozen=True, tag="task.accepted"):
     sees_until: int = 0  # the last event of its session that it takes into account
     lineage: Lineage | None = None
     continues: str | None = None  # on a session's first turn: the session that it resumes
+    trace: str = ""  # the traceparent of its caller
 
 
 class TaskClaimed(_Event, frozen=True, tag="task.claimed"):
@@ -232,6 +234,7 @@ class ModelReplied(_Event, frozen=True, tag="model.replied"):
     ruling: Ruling
     truncated: bool = False
     fallback: str = ""  # the model that replied, if not the first of the chain
+    model: str = ""  # its backend, a space and its name
 
 
 class ModelFailedOver(_Event, frozen=True, tag="model.failed_over"):

@@ -10,15 +10,37 @@ from acc_ray.core.spec import LOWER, SecretName, Spec
 EMBEDDED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OLLAMA_URL = "http://127.0.0.1:11434"
 OLLAMA_WINDOW = 8192  # its own default is whatever the machine's memory suggests
+Backend = Literal["embedded", "openai_compat", "vllm", "llama_stack", "ollama", "anthropic", "serve"]
 _DEFAULT_URLS = {"ollama": OLLAMA_URL, "anthropic": "https://api.anthropic.com"}
+
+
+class Serving(Spec):
+    """How the cluster's own Ray Serve runs a model."""
+
+    engine: Annotated[Literal["auto", "vllm", "embedded"], LOWER] = "auto"
+    source: str | None = None  # of the weights, if not the repository that the model's name stands for
+    min_replicas: Annotated[int, Field(ge=0)] = 1
+    max_replicas: Annotated[int, Field(ge=1)] = 1
+    target_ongoing_requests: Annotated[int, Field(ge=1)] = 32
+    tensor_parallel_size: Annotated[int, Field(ge=1)] = 1
+    accelerator_type: str | None = None
+    tool_parser: str | None = None
+    engine_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas is above max_replicas, which is {self.max_replicas}. Raise that.")
+        return self
+
+    def __hash__(self) -> int:
+        return hash(self.tensor_parallel_size)  # engine_kwargs has none
 
 
 class Model(Spec):
     """Where a role's model calls go."""
 
-    backend: Annotated[Literal["embedded", "openai_compat", "vllm", "llama_stack", "ollama", "anthropic"], LOWER] = (
-        "embedded"
-    )
+    backend: Annotated[Backend, LOWER] = "embedded"
     model: str | None = None  # for `embedded`: a SmolLM2 repository or a local folder
     base_url: str | None = None
     api_key_env: Annotated[SecretName | None, Field(repr=False)] = None
@@ -30,9 +52,18 @@ class Model(Spec):
     max_retries: Annotated[int, Field(ge=0, le=100)] = 3
     prompt_cache: bool = True  # for `anthropic`
     zone: Annotated[str | None, LOWER] = None
+    serving: Serving | None = None  # for `serve`
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.backend == "serve":
+            if self.base_url or not self.model:
+                raise ValueError(
+                    "serve takes a model and no base_url. For a server that exists, set the backend to vllm."
+                )
+            return self
+        if self.serving:
+            raise ValueError("serving is for models that the cluster deploys. Set the backend to serve.")
         if self.backend == "embedded":
             if self.base_url:
                 raise ValueError("the embedded model has no base_url. For a server, set the backend to openai_compat.")
@@ -51,6 +82,8 @@ class Model(Spec):
         return self
 
     def __str__(self) -> str:
+        if self.backend == "serve":
+            return f"{self.model} on Ray Serve"
         return f"embedded {self.model or EMBEDDED_MODEL}" if not self.url else f"{self.model} at {self.url}"
 
     @property

@@ -97,6 +97,13 @@ class Code(Spec):
         return bool(self.path or self.artifact)
 
 
+BUNDLE = "artifact:"  # begins an import root that is an archive in the journal
+
+
+def bundle_in(import_roots: Sequence[str]) -> str | None:
+    return next((root.removeprefix(BUNDLE) for root in import_roots if root.startswith(BUNDLE)), None)
+
+
 class ToolSpec(Spec):
     """What the model and the gate know of a tool."""
 

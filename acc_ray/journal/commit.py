@@ -7,12 +7,23 @@ from dataclasses import dataclass, field
 from msgspec.structs import astuple
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import Fenced, Refused
+from acc_ray.core.errors import Fenced, JournalError, Refused
 from acc_ray.core.keys import Key
 from acc_ray.journal import chain
+from acc_ray.journal.engine import Connection
 from acc_ray.journal.erasure import erase
-from acc_ray.journal.schema import FORMAT, FROM_FORMAT_1, ControlRow, DecisionRow, Head, TaskRow, chunks, marks, upsert
-from acc_ray.journal.sqlite import Connection
+from acc_ray.journal.schema import (
+    FORMAT,
+    FROM_FORMAT_1,
+    MOVED,
+    ControlRow,
+    DecisionRow,
+    Head,
+    TaskRow,
+    chunks,
+    marks,
+    upsert,
+)
 from acc_ray.journal.tables import Tables
 
 _TASK_PROGRESS = ("state", "reason", "owner", "due", "held", "recoveries", "cancel", "ended_at")
@@ -44,10 +55,14 @@ class Write:
 class Receipt:
     control: int
     refusals: list[Refused | None]  # one for each write
+    seq: int  # of the head that it left
+    hash: bytes
 
 
 def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Receipt:
     tables = _load(db, writes)
+    if tables.head.format == MOVED:
+        raise JournalError("The journal has moved to another engine, and nothing was written. Connect again.")
     tasks_before, decisions_before = dict(tables.tasks), dict(tables.decisions)
     seq, link = tables.head.seq, tables.head.hash
     rows: list[list[object]] = []
@@ -74,14 +89,14 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
         rows[-1][7] = key.sign(chain.commit_message(link))
         tables.head.format, tables.head.seq, tables.head.hash = FORMAT, seq, link
         db.insert("INSERT INTO events VALUES {rows}", rows)
-        db.query(_SET_HEAD, astuple(tables.head))
+        db.execute(_SET_HEAD, astuple(tables.head))
         if tasks := [astuple(row) for id, row in tables.tasks.items() if row is not tasks_before.get(id)]:
             db.insert(upsert("tasks", TaskRow, _TASK_PROGRESS), tasks)
         if decisions := [astuple(row) for id, row in tables.decisions.items() if row is not decisions_before.get(id)]:
             db.insert(upsert("decisions", DecisionRow), decisions)
         if tables.control:
             db.insert(upsert("control", ControlRow), [astuple(row) for row in tables.control.values()])
-    return Receipt(tables.head.control, refusals)
+    return Receipt(tables.head.control, refusals, seq, link)
 
 
 def _load(db: Connection, writes: Sequence[Write]) -> Tables:

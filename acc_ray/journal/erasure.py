@@ -3,14 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from acc_ray.core import events as ev
+from acc_ray.journal.engine import Connection, Row
 from acc_ray.journal.schema import chunks, marks
-from acc_ray.journal.sqlite import Connection, Row
 
 ERASABLE_ALONE = ("memory.remembered", "note.signed")  # any other event goes only with its whole task
-_MAY_SHARE_ARTIFACTS = """
-    SELECT body FROM events WHERE (kind = 'task.accepted' AND CAST(body AS TEXT) LIKE '%"images":%')
-    OR (kind = 'tool.finished' AND CAST(body AS TEXT) LIKE '%"artifact":%')
-"""
+_MAY_SHARE_ARTIFACTS = "SELECT body FROM events WHERE kind = 'task.accepted' AND {0} OR kind = 'tool.finished' AND {0}"
 
 
 def erase(db: Connection, forgotten: ev.Forgotten) -> None:
@@ -24,7 +21,8 @@ def erase(db: Connection, forgotten: ev.Forgotten) -> None:
     for seqs in chunks(forgotten.events):
         where = f"seq IN ({marks(len(seqs))}) AND kind IN ({marks(len(ERASABLE_ALONE))})"
         db.query(f"UPDATE events SET salt = NULL, body = NULL WHERE {where}", [*seqs, *ERASABLE_ALONE])
-    for digest in artifacts.difference(_artifacts(db.query(_MAY_SHARE_ARTIFACTS))) if artifacts else ():
+    sharing = db.query(_MAY_SHARE_ARTIFACTS.format(db.BODY_HOLDS), [b'"images":', b'"artifact":']) if artifacts else ()
+    for digest in artifacts.difference(_artifacts(sharing)):
         db.query("DELETE FROM artifacts WHERE digest = ?", [digest])
 
 

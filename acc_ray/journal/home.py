@@ -1,34 +1,49 @@
-"""A collective's home: the private folder that holds its journal, keys, seal and logs."""
+"""A collective's home: the private folder with its logs and caches and, unless a database has them, all the rest."""
 
-import fcntl
+import json
 import os
+import secrets
 import stat
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+import platformdirs
 
-from acc_ray.core.errors import AccError, BadInput
-from acc_ray.core.keys import Key
+from acc_ray.core.errors import BadInput
 
-KEY_BYTES = 32
-CHECKPOINTS = "checkpoints"  # the key under which saved files are encrypted
+WRAPPING_KEY = "ACC_JOURNAL_KEY"
+
+
+@dataclass(frozen=True)
+class Database:
+    url: str = field(repr=False)
+    collective: str
+    key: str | None = field(default=None, repr=False)  # wraps the collective's keys. None: the home has it.
 
 
 @dataclass(frozen=True)
 class Home:
     path: Path
+    database: Database | None = None
+
+    @classmethod
+    def at(cls, path: Path) -> "Home":
+        """With the database that it was last used with, if any."""
+        pointer = cls(path).pointer
+        try:
+            return cls(path, Database(**json.loads(pointer.read_bytes())) if pointer.exists() else None)
+        except (OSError, ValueError, TypeError) as error:
+            raise BadInput(f"{pointer} cannot be read ({error}). Remove it, and set journal.url.") from None
 
     @property
     def journal(self) -> Path:
         return self.path / "journal.db"
 
     @property
-    def seal(self) -> Path:
-        return self.path / "seal.json"
+    def pointer(self) -> Path:
+        return self.path / "database.json"
 
     @property
     def marker(self) -> Path:
@@ -39,9 +54,8 @@ class Home:
         return self.path / "logs" / f"{name}.log"
 
     def create(self) -> None:
-        ray_temp = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray").resolve()
-        if self.path.resolve().is_relative_to(ray_temp):
-            raise BadInput(f"The home {self.path} is under {ray_temp}, which Ray clears. Choose a lasting folder.")
+        if self.path.resolve().is_relative_to(ray_folder()):
+            raise BadInput(f"The home {self.path} is under {ray_folder()}, which Ray clears. Choose a lasting folder.")
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             if self.path.stat().st_mode & stat.S_ISVTX:
@@ -54,26 +68,36 @@ class Home:
                 f"{self.path} cannot be a private home: {error.strerror}. Choose a folder of your own with --home."
             ) from None
 
-    def key(self, name: str, create: bool = False) -> Key:
-        return Key(name, Ed25519PrivateKey.from_private_bytes(self.secret(name, create)))
-
-    def secret(self, name: str, create: bool = False) -> bytes:
-        path = self.path / "keys" / f"{name}.key"
+    def wrapping_key(self, create: bool = False) -> str | None:
+        if self.database and self.database.key:
+            return self.database.key
+        path = self.path / "journal-key"
         if create and not path.exists():
-            write_private(path, os.urandom(KEY_BYTES))
-        try:
-            if len(secret := path.read_bytes()) != KEY_BYTES:
-                raise ValueError(f"it is not {KEY_BYTES} bytes long")
-            return secret
-        except (OSError, ValueError) as error:
-            raise AccError(f"The key {path} cannot be read ({error}). Restore it from a backup.") from None
+            write_private(path, secrets.token_hex(32).encode())
+        return path.read_text().strip() if path.exists() else None
 
-    @contextmanager
-    def starting(self) -> Iterator[None]:
-        """Keeps two starts of one collective apart."""
-        with os.fdopen(open_private(self.path / "start.lock")) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+    def portable(self) -> "Home":
+        """All that another node needs to open the journal."""
+        return replace(self, database=replace(self.database, key=self.wrapping_key())) if self.database else self
+
+    def here(self) -> "Home":
+        """On a node that lacks the folder, a collective with a database gets another for its logs and caches."""
+        if self.database is None:
+            return self
+        with suppress(BadInput, OSError):
+            if self.path.is_dir():
+                self.create()
+                return self
+        (home := replace(self, path=default_folder(self.database.collective))).create()
+        return home
+
+
+def default_folder(collective: str) -> Path:
+    return platformdirs.user_data_path("acc-ray") / collective
+
+
+def ray_folder() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray").resolve()
 
 
 def open_private(path: Path) -> int:

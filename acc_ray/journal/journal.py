@@ -3,81 +3,140 @@
 import time
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 import msgspec
 from msgspec.structs import astuple, replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
-from acc_ray.core.errors import BadInput, JournalDamaged, JournalError, NotFound
+from acc_ray.core.errors import BadInput, Fenced, JournalDamaged, JournalError, NotFound, check_installed
 from acc_ray.core.keys import ARBITER, OPERATOR, Key
 from acc_ray.core.peers import BRIDGE
 from acc_ray.core.standing import SCHEDULED, is_standing
 from acc_ray.core.task import TaskState, replay
 from acc_ray.journal import chain
 from acc_ray.journal.commit import Receipt, Write, commit
-from acc_ray.journal.home import CHECKPOINTS, Home, write_private
-from acc_ray.journal.schema import FORMAT, SCHEMA, DecisionRow, Head, TaskRow, chunks, marks
-from acc_ray.journal.sqlite import Row, Sqlite
+from acc_ray.journal.engine import CommitUnheard, Connection, Engine, Row
+from acc_ray.journal.home import Home, write_private
+from acc_ray.journal.schema import FORMAT, MOVED, SCHEMA, DecisionRow, Head, TaskRow, chunks, marks
+from acc_ray.journal.sqlite import Sqlite
 from acc_ray.journal.tables import FORGOTTEN
+from acc_ray.journal.vault import CHECKPOINTS, Vault
 
 END = 2**62
 PAGE = 2000
+ASK_AFTER_COMMIT_FOR = 60.0
 SESSION_TURNS = 1000  # how far back a session's prompt looks
 _RECORDS = "SELECT seq, at, task, writer, digest, salt, body FROM (SELECT * FROM events WHERE body IS NOT NULL) AS kept"
 
 
 class Journal:
     def __init__(self, home: Home) -> None:
-        self.home = home
-        self.db = Sqlite(home.journal)
+        self.home, self.db = home, _engine_of(home)
+        self.vault = Vault(home, self.db)
+
+    @classmethod
+    def exists(cls, home: Home) -> bool:
+        if home.database is None:
+            return home.marker.exists()
+        with closing(cls(home)) as journal:
+            return journal.db.has_table("head")
 
     @classmethod
     def open(cls, home: Home) -> "Journal":
-        if not home.journal.is_file() or not (journal := cls(home)).db.has_table("head"):
-            raise NotFound(f"There is no collective in {home.path}. Start one with `acc up`, or pass --home.")
-        if (found := journal.db.query("SELECT format FROM head")) not in ([(1,)], [(FORMAT,)]):
+        journal = cls(home) if home.database or home.journal.is_file() else None
+        if journal is None or not journal.db.has_table("head"):
+            where, other = (journal.db, "--collective") if journal and home.database else (home.path, "--home")
+            raise NotFound(f"There is no collective in {where}. Start one with `acc up`, or pass {other}.")
+        if (found := journal.db.query("SELECT format FROM head")) == [(MOVED,)]:
+            raise BadInput(f"The journal has moved from {journal.db}. Set journal.url to its new place, or unset it.")
+        if found not in ([(1,)], [(FORMAT,)]):
             raise JournalError(
-                f"The journal in {home.path} has format {found[0][0] if found else 'none'}, and this release reads "
+                f"The journal in {journal.db} has format {found[0][0] if found else 'none'}, and this release reads "
                 f"formats up to {FORMAT}. Upgrade acc-ray."
             )
         return journal
 
     @classmethod
+    @contextmanager
+    def starting(cls, home: Home) -> Iterator[None]:
+        with closing(cls(home)) as journal, journal.db.starting():
+            yield
+
+    @classmethod
     def create(cls, home: Home, name: str) -> "Journal":
-        """Open the collective's journal, founding it first if need be. The caller holds the start lock."""
-        new = cls(home)
-        if not new.db.has_table("head"):
-            new._found(name)
-        new.close()
+        """Open the collective's journal, founding it first if need be. The caller is `starting`."""
+        with closing(cls(home)) as new:
+            is_founded = new.db.has_table("head")
+            if home.database and home.marker.exists():
+                new._check_is_of_home(is_founded)
+            if not is_founded:
+                new._found(name)
         journal = cls.open(home)
-        control = journal.control()
-        if control.name != name:
-            raise BadInput(f"{home.path} is the home of collective {control.name!r}. Give {name!r} its own home.")
-        home.secret(CHECKPOINTS, create=True)
-        if not home.marker.exists():
-            write_private(home.marker, control.uuid.encode())
+        if (found := journal.control().name) != name:
+            raise BadInput(f"{journal.db} is the home of collective {found!r}. Give {name!r} its own home.")
+        journal.vault.secret(CHECKPOINTS, create=True)
+        journal.mark_home()
         return journal
 
+    def mark_home(self) -> None:
+        """So that the home alone leads to this journal."""
+        home = self.home
+        if home.database:
+            pointer = {"url": self.db.location, "collective": home.database.collective}
+            write_private(home.pointer, msgspec.json.encode(pointer))
+        else:
+            home.pointer.unlink(missing_ok=True)
+        if not home.marker.exists():
+            write_private(home.marker, self.control().uuid.encode())
+
+    def create_tables(self, db: Connection, head: Head) -> None:
+        for statement in SCHEMA.format(**self.db.TYPES).split(";"):
+            db.execute(statement)
+        db.insert("INSERT INTO head VALUES {rows}", [astuple(head)])
+
+    def _check_is_of_home(self, is_founded: bool) -> None:
+        """A mistyped URL must not begin an empty collective in the place of the one that has the tasks."""
+        if not is_founded or self.control().uuid != self.home.marker.read_text():
+            fix = "Correct journal.url" if self.home.pointer.exists() else "Move it with `acc journal migrate`"
+            raise BadInput(
+                f"{self.home.path} is the home of a collective that is not in {self.db}. {fix}, or pass another --home."
+            )
+
     def _found(self, name: str) -> None:
-        key, operator = self.home.key(ARBITER, create=True), self.home.key(OPERATOR, create=True)
+        self.db.prepare()
+        key, operator = self.vault.key(ARBITER, create=True), self.vault.key(OPERATOR, create=True)
         events: list[ev.Event] = [
             ev.CollectiveCreated(name, str(uuid.uuid4()), key.public),
             ev.KeyRegistered(OPERATOR, operator.public),
         ]
-        self.db.prepare()
         with self.db.transaction() as db:
-            for statement in SCHEMA.format(seq=self.db.SEQ, bytes=self.db.BYTES).split(";"):
-                db.query(statement)
-            db.query(f"INSERT INTO head VALUES ({marks(len(Head.__struct_fields__))})", astuple(Head()))
+            self.create_tables(db, Head())
             commit(db, key, [Write(None, events)], time.time())
 
     def close(self) -> None:
         self.db.close()
 
     def commit(self, key: Key, writes: Sequence[Write], patient: bool = True) -> Receipt:
-        with self.db.transaction(patient) as db:
-            return commit(db, key, writes, time.time())
+        """After a JournalError nothing was written, so the same writes can be tried again."""
+        try:
+            with self.db.transaction(patient) as db:
+                receipt = commit(db, key, writes, time.time())
+        except CommitUnheard:
+            if not self._has_landed(receipt):
+                raise
+        return receipt
+
+    def _has_landed(self, receipt: Receipt) -> bool:
+        """Asked under the writers' lock, by when the lost transaction has ended one way or the other."""
+        deadline = time.monotonic() + ASK_AFTER_COMMIT_FOR
+        while time.monotonic() < deadline:
+            with suppress(JournalError), self.db.transaction() as db:
+                return db.query("SELECT hash FROM events WHERE seq = ?", [receipt.seq]) == [(receipt.hash,)]
+            time.sleep(0.2)
+        # An agent then lets go of the task, and takes it up again from whatever the journal holds.
+        raise Fenced(f"{self.db} went away during a write, which may have been stored. Look before you repeat it.")
 
     def write(self, key: Key, write: Write) -> None:
         if refusal := self.commit(key, [write], patient=False).refusals[0]:
@@ -133,14 +192,18 @@ class Journal:
 
     def tasks(self, ids: Sequence[str], until: int = END) -> list[TaskState]:
         """The state of those that exist, as it was at the given event."""
-        events: dict[str | None, list[ev.Event]] = {}
-        for task_id in filter(is_standing, ids):
-            events[task_id] = [record.body for record in self._since_last_run(task_id, until)]
-        for some in chunks([task_id for task_id in ids if task_id not in events] if events else ids):
+        found = self.histories(ids, until)
+        return [replay(id, [record.body for record in found[id]]) for id in ids if found.get(id)]
+
+    def histories(self, ids: Sequence[str], until: int) -> dict[str | None, list[ev.Record]]:
+        found: dict[str | None, list[ev.Record]] = {
+            id: self._since_last_run(id, until) for id in filter(is_standing, ids)
+        }
+        for some in chunks([task_id for task_id in dict.fromkeys(ids) if task_id not in found]):
             where = f"WHERE task IN ({marks(len(some))}) AND seq <= ? ORDER BY task, seq"
             for record in self._records(where, [*some, until]):
-                events.setdefault(record.task_id, []).append(record.body)
-        return [replay(task_id, events[task_id]) for task_id in ids if events.get(task_id)]
+                found.setdefault(record.task_id, []).append(record)
+        return found
 
     def task_rows(self, ids: Sequence[str]) -> list[TaskRow]:
         return [row for some in chunks(ids) for row in self._task_rows(f"id IN ({marks(len(some))})", some)]
@@ -220,10 +283,11 @@ class Journal:
 
     def ended_before(self, role: str, time: float, limit: int) -> list[str]:
         """But for those that were ever blocked, or that an open parent has yet to use."""
-        blocked = """SELECT 1 FROM events WHERE task = id AND kind = 'task.ended' AND CAST(body AS TEXT) LIKE ?"""
+        start = b'{"kind":"task.ended","state":"blocked"'
+        blocked = f"SELECT 1 FROM events WHERE task = id AND substr(body, 1, {len(start)}) = ?"
         busy = "SELECT id FROM tasks WHERE ended_at IS NULL AND NOT (reason = ? AND due > 0)"
         where = f"role = ? AND ended_at < ? AND NOT EXISTS ({blocked}) AND coalesce(parent, '') NOT IN ({busy})"
-        values = [role, time, '{"kind":"task.ended","state":"blocked"%', SCHEDULED, limit]
+        values = [role, time, start, SCHEDULED, limit]
         return [row[0] for row in self.db.query(f"SELECT id FROM tasks WHERE {where} LIMIT ?", values)]
 
     def due(self, role: str, now: float, limit: int) -> list[TaskRow]:
@@ -278,9 +342,12 @@ class Journal:
     def endings(self, after: int, until: int) -> list[Row]:
         """Role, time, duration and state of the tasks that ended between two cursors."""
         sql = "SELECT role, at, at - created_at, state FROM events JOIN tasks ON tasks.id = events.task"
-        return self.db.query(
-            f"{sql} WHERE events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != ''", [after, until]
-        )
+        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != '' AND ended_at = at"
+        return self.db.query(f"{sql} WHERE {where}", [after, until])
+
+    def ending_events(self, after: int, until: int) -> list[Row]:
+        sql = "SELECT seq, task FROM events WHERE seq > ? AND seq <= ? AND kind = 'task.ended' ORDER BY seq"
+        return self.db.query(sql, [after, until])
 
     def _since_last_run(self, task_id: str, until: int) -> list[ev.Record]:
         """So that a schedule loads as quickly after years."""
@@ -315,6 +382,15 @@ class Journal:
 
     def open_decisions(self) -> list[DecisionRow]:
         return [DecisionRow(*row) for row in self.db.query("SELECT * FROM decisions WHERE answer IS NULL ORDER BY seq")]
+
+
+def _engine_of(home: Home) -> Engine:
+    if home.database is None:
+        return Sqlite(home.journal)
+    check_installed("postgres", "psycopg")
+    from acc_ray.journal.postgres import Postgres
+
+    return Postgres(home.database)
 
 
 def _record(row: Row) -> ev.Record:

@@ -32,9 +32,10 @@ class Leases:
         self._db = journal.db
 
     def live(self) -> dict[str, Lease]:
-        return {
-            row[0]: Lease(*row) for row in self._db.query("SELECT * FROM leases WHERE expires_at > ?", [time.time()])
-        }
+        """Nobody can renew while the database is away, so for a moment after that none counts as run out."""
+        leases = [Lease(*row) for row in self._db.query("SELECT * FROM leases")]
+        now = time.time() if time.monotonic() > self._db.lost_at + LEASE_SECONDS / 3 else 0
+        return {lease.id: lease for lease in leases if lease.expires_at > now}
 
     def taken(self) -> set[str]:
         """Also those that have run out. Only an actor that stopped in good order has none."""

@@ -1,5 +1,6 @@
 """The tables, and the rows of those that hold state."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import TypeVar
@@ -10,6 +11,7 @@ from acc_ray.core import events as ev
 
 FORMAT = 2
 FROM_FORMAT_1 = "ALTER TABLE tasks ADD COLUMN parent TEXT"  # at the first write. Until then it is read as it is.
+MOVED = 0  # the format of a journal that has gone to another engine
 NEVER = 1e18  # a timer that does not fire
 
 # `events` and `artifacts` are the truth. `head`, `tasks`, `decisions` and `control` follow from them.
@@ -17,25 +19,26 @@ NEVER = 1e18  # a timer that does not fire
 SCHEMA = """
 CREATE TABLE head (format INTEGER NOT NULL, seq BIGINT NOT NULL, hash {bytes} NOT NULL, control BIGINT NOT NULL,
     completed BIGINT NOT NULL, failed BIGINT NOT NULL, blocked BIGINT NOT NULL, cancelled BIGINT NOT NULL);
-CREATE TABLE events (seq {seq} PRIMARY KEY, at DOUBLE PRECISION NOT NULL, kind TEXT NOT NULL, task TEXT,
-    writer TEXT NOT NULL, digest {bytes} NOT NULL, hash {bytes} NOT NULL, signature {bytes},
+CREATE TABLE events (seq {seq} PRIMARY KEY, at DOUBLE PRECISION NOT NULL, kind {text} NOT NULL, task {text},
+    writer {text} NOT NULL, digest {bytes} NOT NULL, hash {bytes} NOT NULL, signature {bytes},
     salt {bytes}, body {bytes});
 CREATE INDEX events_of_task ON events (task, seq) WHERE task IS NOT NULL;
-CREATE TABLE artifacts (digest TEXT PRIMARY KEY, content {bytes} NOT NULL);
-CREATE TABLE tasks (id TEXT PRIMARY KEY, seq BIGINT NOT NULL, role TEXT NOT NULL, principal TEXT NOT NULL,
-    session TEXT, batch TEXT, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL, reason TEXT NOT NULL,
-    owner TEXT, due DOUBLE PRECISION, held BIGINT, recoveries INTEGER NOT NULL, cancel INTEGER NOT NULL,
-    ended_at DOUBLE PRECISION, parent TEXT);
+CREATE TABLE artifacts (digest {text} PRIMARY KEY, content {bytes} NOT NULL);
+CREATE TABLE tasks (id {text} PRIMARY KEY, seq BIGINT NOT NULL, role {text} NOT NULL, principal {text} NOT NULL,
+    session {text}, batch {text}, created_at DOUBLE PRECISION NOT NULL, state {text} NOT NULL, reason {text} NOT NULL,
+    owner {text}, due DOUBLE PRECISION, held BIGINT, recoveries INTEGER NOT NULL, cancel INTEGER NOT NULL,
+    ended_at DOUBLE PRECISION, parent {text});
 CREATE INDEX open_tasks ON tasks (role, due, seq) WHERE ended_at IS NULL;
 CREATE INDEX tasks_of_session ON tasks (session, seq) WHERE session IS NOT NULL;
 CREATE INDEX tasks_of_batch ON tasks (batch) WHERE batch IS NOT NULL;
-CREATE TABLE decisions (id TEXT PRIMARY KEY, seq BIGINT NOT NULL, task TEXT NOT NULL, type TEXT NOT NULL,
-    expires_at DOUBLE PRECISION, answer TEXT);
+CREATE TABLE decisions (id {text} PRIMARY KEY, seq BIGINT NOT NULL, task {text} NOT NULL, type {text} NOT NULL,
+    expires_at DOUBLE PRECISION, answer {text});
 CREATE INDEX open_decisions ON decisions (seq) WHERE answer IS NULL;
-CREATE TABLE control (id TEXT PRIMARY KEY, seq BIGINT NOT NULL);
-CREATE TABLE leases (id TEXT PRIMARY KEY, holder TEXT NOT NULL, host TEXT NOT NULL, pid INTEGER NOT NULL,
-    note TEXT NOT NULL, expires_at DOUBLE PRECISION NOT NULL)
+CREATE TABLE control (id {text} PRIMARY KEY, seq BIGINT NOT NULL);
+CREATE TABLE leases (id {text} PRIMARY KEY, holder {text} NOT NULL, host {text} NOT NULL, pid INTEGER NOT NULL,
+    note {text} NOT NULL, expires_at DOUBLE PRECISION NOT NULL)
 """
+TABLES = re.findall(r"CREATE TABLE (\w+)", SCHEMA)
 
 
 class Head(Struct, gc=False):

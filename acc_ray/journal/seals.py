@@ -5,11 +5,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import BadInput, JournalDamaged
 from acc_ray.core.keys import Key, is_signed
 from acc_ray.core.values import digest_of
-from acc_ray.journal.home import write_private
 from acc_ray.journal.journal import Journal
+
+SEAL = "seal.json"
 
 
 class Seal(msgspec.Struct, frozen=True):
@@ -32,8 +33,16 @@ class Seal(msgspec.Struct, frozen=True):
         except (OSError, ValueError) as error:
             raise BadInput(f"{path} is not a seal ({error}). Make one with `acc verify --export-seal FILE`.") from None
 
-    def write(self, path: Path) -> None:
-        write_private(path, msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+    @classmethod
+    def newest(cls, journal: Journal) -> "Seal | None":
+        """The arbiter's."""
+        try:
+            return None if (kept := journal.db.read_file(SEAL)) is None else msgspec.json.decode(kept, type=cls)
+        except ValueError:
+            raise JournalDamaged(f"the seal {SEAL} of {journal.db} is damaged") from None
+
+    def encode(self) -> bytes:
+        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
     def problem(self, journal: Journal, collective: str, public_key: str) -> str | None:
         """How the journal contradicts this seal, if it does."""

@@ -1,26 +1,27 @@
-"""The SQLite engine. All that is particular to SQLite is in this file; the SQL elsewhere is also PostgreSQL's."""
+"""The SQLite engine: one file in the home, with its keys and seal beside it."""
 
 import fcntl
+import math
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 from acc_ray.core.errors import JournalError
-from acc_ray.journal.home import open_private
-from acc_ray.journal.schema import chunks, marks
+from acc_ray.journal import engine
+from acc_ray.journal.engine import Row
+from acc_ray.journal.home import open_private, write_private
 
-Row = tuple[Any, ...]
-ROWS_PER_STATEMENT = 64
-PATIENCE = 15.0
+_FILES = ("keys/*.key", "seal.json", "traces.cursor")
 
 
-class Connection:
+class Connection(engine.Connection):
+    BODY_HOLDS = "instr(body, ?) > 0"
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._db = sqlite3.connect(
@@ -32,12 +33,6 @@ class Connection:
             return self._db.execute(sql, parameters).fetchall()  # an unfinished cursor would pin the WAL
         except sqlite3.Error as error:
             raise self._failure(error) from None
-
-    def insert(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
-        """`{rows}` in the statement stands for many at once: `executemany` would wait for the GIL after each."""
-        for some in chunks(rows, ROWS_PER_STATEMENT):
-            values = ",".join([f"({marks(len(some[0]))})"] * len(some))
-            self.query(sql.format(rows=values), [*chain.from_iterable(some)])
 
     @contextmanager
     def transaction(self, begin: str) -> Iterator["Connection"]:
@@ -57,11 +52,11 @@ class Connection:
 
 
 class Sqlite:
-    """One connection that reads and one that writes, so that a read never waits for a commit."""
-
-    SEQ, BYTES = "INTEGER", "BLOB"  # column types; only INTEGER makes a primary key the row id
+    TYPES: ClassVar = {"seq": "INTEGER", "bytes": "BLOB", "text": "TEXT"}  # only INTEGER makes a primary key the row id
+    lost_at = -math.inf
 
     def __init__(self, path: Path) -> None:
+        self._folder, self.location = path.parent, str(path)
         try:
             if not path.exists():  # SQLite gives its side files the mode of this one
                 os.close(open_private(path))
@@ -73,12 +68,14 @@ class Sqlite:
         self._writer.query("PRAGMA synchronous=FULL")
         self._writer.query("PRAGMA secure_delete=ON")
 
+    def __str__(self) -> str:
+        return str(self._folder)
+
     def prepare(self) -> None:
         with self._my_turn():
             self._writer.query("PRAGMA journal_mode=WAL")
 
     def purge(self, rewrite: bool = True) -> None:
-        """Leave no copy of what was erased: in the log, nor, after a rewrite, in the unused corners of pages."""
         with self._my_turn(patient=False):
             if rewrite:
                 self._writer.query("VACUUM")
@@ -99,9 +96,29 @@ class Sqlite:
 
     @contextmanager
     def transaction(self, patient: bool = True) -> Iterator[Connection]:
-        """One writer at a time, across processes. A person should not be kept waiting for one that is stuck."""
         with self._my_turn(patient), self._writer.transaction("BEGIN IMMEDIATE") as db:
             yield db
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        with os.fdopen(open_private(self._folder / "start.lock")) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def read_file(self, name: str) -> bytes | None:
+        try:
+            return (self._folder / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise JournalError(f"{self._folder / name} cannot be read: {error.strerror}.") from None
+
+    def write_file(self, name: str, content: bytes, replace: bool = True) -> None:
+        if replace or not (self._folder / name).exists():
+            write_private(self._folder / name, content)
+
+    def file_names(self) -> list[str]:
+        return [str(path.relative_to(self._folder)) for pattern in _FILES for path in self._folder.glob(pattern)]
 
     @contextmanager
     def _my_turn(self, patient: bool = True) -> Iterator[None]:
@@ -117,15 +134,12 @@ class Sqlite:
                 fcntl.flock(self._turn, fcntl.LOCK_UN)
 
     def _try_for_turn(self) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + engine.PATIENCE
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 return fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
             time.sleep(0.001)
-        raise JournalError(
-            f"Nothing was written: another process has held the journal's lock for {PATIENCE:g} s, and no agent can "
-            "act meanwhile. Resume or end any acc command or script that is suspended."
-        )
+        raise engine.lock_is_stuck()
 
     def close(self) -> None:
         with self._reading, self._writing:

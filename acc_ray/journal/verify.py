@@ -11,15 +11,16 @@ from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import asked_digest, is_authentic
 from acc_ray.core.display import Displayed, Table
-from acc_ray.core.errors import AccError, BadInput
+from acc_ray.core.errors import AccError, JournalError
 from acc_ray.core.keys import ARBITER, OPERATOR, is_signed
 from acc_ray.core.peers import BRIDGE
+from acc_ray.core.roles import bundle_in
 from acc_ray.journal import chain
+from acc_ray.journal.engine import Row
 from acc_ray.journal.erasure import ERASABLE_ALONE
 from acc_ray.journal.journal import PAGE, Journal
 from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow
 from acc_ray.journal.seals import Seal
-from acc_ray.journal.sqlite import Row
 from acc_ray.journal.tables import Tables
 
 _ONLY_WRITER: dict[type, str] = {
@@ -71,7 +72,7 @@ def _verify(journal: Journal, seal_files: Sequence[Path]) -> Verification:
     seals = [Seal.read(path) for path in seal_files]
     audit = _Audit(journal)
     try:
-        seals += _own_seal(journal)
+        seals += filter(None, [Seal.newest(journal)])
         stored = _stored_tables(journal)
         for row in _rows(journal, stored.head.seq):
             audit.check(row)
@@ -79,15 +80,10 @@ def _verify(journal: Journal, seal_files: Sequence[Path]) -> Verification:
     except _Bad as bad:
         return Verification(False, min(audit.seq, bad.seq - 1), 0, bad.seq, bad.problem)
     except AccError as error:
+        if isinstance(error, JournalError) and journal.home.database:  # an outage is no sign of tampering
+            raise
         return Verification(False, audit.seq, 0, audit.seq + 1, str(error).rstrip("."))
     return Verification(True, audit.seq, max((seal.seq for seal in seals), default=0))
-
-
-def _own_seal(journal: Journal) -> list[Seal]:
-    try:
-        return [Seal.read(journal.home.seal)] if journal.home.seal.exists() else []
-    except BadInput:
-        raise _Bad(1, f"the seal {journal.home.seal} is damaged") from None
 
 
 def _stored_tables(journal: Journal) -> Tables:
@@ -173,6 +169,8 @@ class _Audit:
                 for code in self.control.role(event.name).code:
                     if code.artifact:
                         self.journal.artifact(code.artifact)
+                if bundle := bundle_in(event.import_roots):
+                    self.journal.artifact(bundle)
             case ev.ToolFinished(artifact=str(artifact)):
                 self.journal.artifact(artifact)
             case ev.TaskAccepted():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from acc_ray.core.errors import JournalError
+from acc_ray.core.errors import AccError, BadInput, JournalError
 from acc_ray.core.keys import Key
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
@@ -42,8 +42,14 @@ class Writer:
             commit = partial(self._journal.commit, self._key, writes)
             receipt = commit() if self._alone() else await loop.run_in_executor(self._thread, commit)
             control, errors = receipt.control, [*receipt.refusals]
+        except AccError as error:
+            if isinstance(error, BadInput) and len(group) > 1:  # the database cannot hold one of them
+                for each in group:
+                    await self._commit([each])
+                return
+            control, errors = 0, [error] * len(group)
         except Exception as error:  # noqa: BLE001 - it goes to every writer in the group, who would else wait for ever
-            control, errors = 0, [error if isinstance(error, JournalError) else JournalError(repr(error))] * len(group)
+            control, errors = 0, [JournalError(repr(error))] * len(group)
         for (_, done), failure in zip(group, errors, strict=True):
             if done.cancelled():
                 continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from acc_ray.core.errors import ModelError
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend
 from acc_ray.models.schema_calls import SchemaCalls
@@ -9,17 +10,19 @@ from acc_ray.models.schema_calls import SchemaCalls
 OpenBackend = Callable[[Model], Backend]
 
 
-def open_backend(embedded: OpenBackend, model: Model) -> Backend:
-    """Where the embedded model runs is the caller's choice."""
+def open_backend(local: OpenBackend, model: Model) -> Backend:
+    """How to reach the embedded model, or one that the cluster serves, is the caller's choice."""
     if model.backend == "embedded":
-        return SchemaCalls(embedded(model))
-    server = _server(model)
+        return SchemaCalls(local(model))
+    server = local(model) if model.backend == "serve" else _server(model)
     return server if model.tool_calls == "native" else SchemaCalls(server, native=model.tool_calls == "auto")
 
 
 def embedded_here(model: Model) -> Backend:
     from acc_ray.models.embedded.generate import Embedded
 
+    if model.backend == "serve":
+        raise ModelError(f"{model} is reached only by agents on Ray. Use acc.start, or see `acc inference status`.")
     return Embedded(model)
 
 

@@ -59,4 +59,4 @@ class Failover:
         message = " ".join([*map(str, errors), *refusals])
         busy = [error for error in errors if isinstance(error, ModelBusy)]
         pauses = [error.retry_after for error in busy or errors if error.retry_after is not None]
-        return (ModelBusy if busy else ModelUnavailable)(message, min(pauses, default=None))
+        return (type(busy[0]) if busy else ModelUnavailable)(message, min(pauses, default=None))

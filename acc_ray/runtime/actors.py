@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
+from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -19,10 +20,11 @@ from acc_ray.core.errors import AccError, ModelUnavailable
 from acc_ray.core.memories import Findings, Query
 from acc_ray.core.models import Model
 from acc_ray.core.peers import BRIDGE
-from acc_ray.core.prompts import OnText, Prompt, Reply
+from acc_ray.core.prompts import Backend, OnText, Prompt, Reply
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.arbiter import Arbiter, Deployment
+from acc_ray.runtime.cluster import call_by_name
 from acc_ray.runtime.logs import log_to_home
 from acc_ray.runtime.observer import Observer, RoleMetrics
 from acc_ray.runtime.presence import Presence, Site
@@ -33,7 +35,7 @@ START_TIMEOUT, PEER_TIMEOUT = 180.0, 3.0
 
 class _Shell:
     async def __init__(self, site: Site, namespace: str, member: Member) -> None:  # type: ignore[misc]
-        self._site = site
+        self._site = site = replace(site, home=site.home.here())
         log_to_home(site.home, member.name)
         self._inner = self._open(RayHost(site, namespace), member)
         gc.freeze()  # the imports are most of the heap, and full collections need not walk them
@@ -83,7 +85,7 @@ class AgentActor(_Shell):
         from acc_ray.tools.code import load
 
         loader = partial(load, Journal.open(self._site.home).artifact)
-        outfit = Outfit(loader, partial(open_backend, partial(RemoteModel, host)), host.call, owns_environment=True)
+        outfit = Outfit(loader, partial(open_backend, partial(_on_cluster, host)), host.call, owns_environment=True)
         return Agent(self._site, member.name, outfit, _exit)
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
@@ -99,15 +101,9 @@ class ModelActor(_Shell):
         return Embedded(member.model)
 
     async def reply(self, prompt: Prompt, stream: bool) -> AsyncIterator[str | Reply]:
-        texts: asyncio.Queue[str | None] = asyncio.Queue()
-        call = asyncio.create_task(self._inner.reply(prompt, texts.put_nowait if stream else None))
-        call.add_done_callback(lambda _: texts.put_nowait(None))
-        try:
-            while (text := await texts.get()) is not None:
-                yield text
-            yield await call
-        finally:
-            call.cancel()
+        async with aclosing(self._inner.stream(prompt, stream)) as items:
+            async for item in items:
+                yield item
 
     async def stop(self, drain: float) -> None:
         await self._presence.stop()
@@ -162,10 +158,10 @@ _SHELLS = {
 
 
 class RayHost:
-    """Named, detached actors in one namespace, on the node that has the home."""
+    """Named, detached actors in one namespace."""
 
     def __init__(self, site: Site, namespace: str) -> None:
-        self._site, self._namespace = site, namespace
+        self._site, self.namespace = site, namespace
         self._handles: dict[str, Any] = {}
 
     async def ensure(self, member: Member, wait: bool = True) -> None:
@@ -185,9 +181,9 @@ class RayHost:
                     raise AccError(f"{member.name} could not start: {cause} {self._see_log(member)}") from None
                 await asyncio.sleep(0.2)  # it is restarting, or its name is not yet free
                 continue
-            if site.home != self._site.home:
+            if not self._site.is_of(site):
                 raise AccError(
-                    f"This Ray cluster already runs a collective {self._namespace!r}, whose home is {site.home.path}. "
+                    f"This Ray cluster already runs a collective {self.namespace!r}, whose home is {site.home.path}. "
                     "Use that home, or another name."
                 )
             return
@@ -201,7 +197,7 @@ class RayHost:
 
     def kill(self, name: str) -> None:
         with suppress(ValueError):
-            ray.kill(ray.get_actor(name, self._namespace))
+            ray.kill(ray.get_actor(name, self.namespace))
         self._handles.pop(name, None)
 
     async def call(self, name: str, method: str, *arguments: object) -> Any:
@@ -217,7 +213,7 @@ class RayHost:
     def handle(self, name: str) -> Any:
         if name not in self._handles:
             try:
-                self._handles[name] = ray.get_actor(name, self._namespace)
+                self._handles[name] = ray.get_actor(name, self.namespace)
             except ValueError:
                 raise ConnectionError(f"{name} is not running") from None
         return self._handles[name]
@@ -232,18 +228,33 @@ class RayHost:
         shell: Any = ray.remote(_SHELLS[member.kind])
         return shell.options(
             name=member.name,
-            namespace=self._namespace,
+            namespace=self.namespace,
             get_if_exists=True,
             lifetime="detached",
             max_restarts=-1,
             max_concurrency=100_000,  # work is bounded by the agent, so that a stop always gets through
             num_cpus=0,
             enable_task_events=False,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(self._site.node, soft=False),
-        ).remote(self._site, self._namespace, member)
+            scheduling_strategy=self._placement(member),
+        ).remote(self._site, self.namespace, member)
+
+    def _placement(self, member: Member) -> Any:
+        """With a database, agents spread, and the rest stay near their caches for as long as that node lives."""
+        is_free = self._site.home.database is not None and not member.has_files
+        return (
+            "SPREAD" if is_free and member.kind == "agent" else NodeAffinitySchedulingStrategy(self._site.node, is_free)
+        )
 
     def _see_log(self, member: Member) -> str:
-        return f"See {self._site.home.log(member.name)}."
+        return f"See {self._site.home.log(member.name)}{' on its node' if self._site.home.database else ''}."
+
+
+def _on_cluster(host: RayHost, model: Model) -> Backend:
+    if model.backend == "embedded":
+        return RemoteModel(host, model)
+    from acc_ray.models.served import Served
+
+    return Served(model, partial(call_by_name, "acc_ray.runtime.serve:route_of", host.namespace))
 
 
 class RemoteModel:

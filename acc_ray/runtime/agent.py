@@ -36,7 +36,7 @@ class Agent:
     def __init__(self, site: Site, agent_id: str, outfit: Outfit, on_fenced: Callable[[], None]) -> None:
         self._presence = Presence(site, agent_id, on_fenced)
         journal = self._journal = self._presence.journal
-        self._role, key = agent_id.rpartition("-")[0], site.home.key(agent_id)
+        self._role, key = agent_id.rpartition("-")[0], journal.vault.key(agent_id)
         if journal.control().keys.get(agent_id) != key.public:
             raise AccError(f"The key of {agent_id} is not the one that the arbiter registered.")
         self._me = self._presence.incarnation

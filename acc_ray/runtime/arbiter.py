@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control, Pattern, declared_digest
 from acc_ray.core.decisions import asked_digest, is_approved
-from acc_ray.core.errors import AccError, BadInput, Refused, ToolError
+from acc_ray.core.errors import AccError, JournalDamaged, Refused, ToolError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.peers import BRIDGE
 from acc_ray.core.proposals import amended
-from acc_ray.core.roles import SPAWN, PinnedRole
+from acc_ray.core.roles import SPAWN, PinnedRole, bundle_in
 from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.journal.commit import Write
-from acc_ray.journal.seals import Seal
+from acc_ray.journal.seals import SEAL, Seal
 from acc_ray.memory.forgetting import retire
 from acc_ray.runtime.presence import Presence, Site
-from acc_ray.runtime.staff import Host, Staff
+from acc_ray.runtime.staff import DRAIN, Host, Staff
 
 POLL = 0.05
 SEAL_EVERY = 5.0
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Deployment:
     roles: list[JsonObject]  # pinned
-    import_roots: tuple[str, ...]
+    import_roots: dict[str, tuple[str, ...]]  # of each role that has code
     artifacts: list[bytes]
     settings: ev.Configured
 
@@ -41,7 +41,7 @@ class Deployment:
 class Arbiter:
     def __init__(self, site: Site, host: Host, on_fenced: Callable[[], None]) -> None:
         self._presence = Presence(site, ARBITER, on_fenced)
-        self._journal, self._key, self._host = self._presence.journal, site.home.key(ARBITER), host
+        self._journal, self._key, self._host = self._presence.journal, self._presence.journal.vault.key(ARBITER), host
         self._turn = asyncio.Lock()
         self._staff = Staff(self._journal, host)
         self._must_purge = False
@@ -53,11 +53,12 @@ class Arbiter:
         async with self._turn:
             before = self._journal.control()
             roles = [PinnedRole(**definition) for definition in deployment.roles]
-            if writes := self._changes(before, deployment, roles):
+            stale = {id for role in roles if _needs_new_process(before, deployment, role) for id in role.agent_ids}
+            stale |= {BRIDGE} if before.settings and before.settings.nats != deployment.settings.nats else set()
+            await self._staff.dismiss(stale, DRAIN)  # first, so that they finish on the code that they have
+            if writes := self._changes(self._journal.control(), deployment, roles):
                 self._journal.commit(self._key, writes)
-            stale = {id for role in roles if self._needs_new_process(before, role) for id in role.agent_ids}
-            stale |= {BRIDGE} if before.nats != self._journal.control().nats else set()
-            await self._staff.start(stale)
+            await self._staff.start()
             await asyncio.to_thread(self._retire_old_tasks)
             self._seal()
 
@@ -123,7 +124,7 @@ class Arbiter:
         events: list[ev.Event] = [deployment.settings] if deployment.settings != control.settings else []
         changed = {}
         for role, definition in zip(roles, deployment.roles, strict=True):
-            roots, signed = deployment.import_roots if role.code else (), control.roles.get(role.name)
+            roots, signed = deployment.import_roots.get(role.name, ()), control.roles.get(role.name)
             if not signed or declared_digest(signed) != digest_of([definition, roots]):
                 events.append(control.sign_role(self._key, definition, roots))
                 changed[role.name] = role
@@ -134,7 +135,7 @@ class Arbiter:
 
     def _new_keys(self, control: Control, roles: list[PinnedRole]) -> list[ev.KeyRegistered]:
         agent_ids = dict.fromkeys([*(id for role in roles for id in role.agent_ids), BRIDGE])
-        keys = {id: self._journal.home.key(id, create=True).public for id in agent_ids}
+        keys = {id: self._journal.vault.key(id, create=True).public for id in agent_ids}
         return [ev.KeyRegistered(id, key) for id, key in keys.items() if control.keys.get(id) != key]
 
     def _voided(self, changed: dict[str, PinnedRole]) -> list[Write]:
@@ -150,12 +151,6 @@ class Arbiter:
                     voided = ev.DecisionAnswered(asked.id, "voided", ARBITER, f"{asked.tool} has changed.")
                     writes.append(Write(decision.task, [voided]))
         return writes
-
-    @staticmethod
-    def _needs_new_process(before: Control, role: PinnedRole) -> bool:
-        """Python cannot take back an import."""
-        old = before.role(role.name).code if role.name in before.roles else role.code
-        return any(code.path and code not in old for code in role.code)
 
     async def _reconcile(self) -> None:
         seal_due, pause = time.monotonic() + SEAL_EVERY, POLL
@@ -175,16 +170,20 @@ class Arbiter:
                 pause = SEAL_EVERY
 
     def _seal(self) -> None:
-        path = self._journal.home.seal
-        if path.exists():
-            try:
-                old = Seal.read(path)
-                problem = old.problem(self._journal, self._journal.control().uuid, self._key.public)
-            except BadInput as error:
-                problem = str(error)
-            if problem:  # a new seal would cover up the damage
-                log.error("The journal contradicts its seal, which is kept as evidence: %s", problem)
-                return
-            if old.seq == self._journal.head().seq:
-                return
-        Seal.of_head(self._journal, self._key).write(path)
+        try:
+            old = Seal.newest(self._journal)
+            problem = old and old.problem(self._journal, self._journal.control().uuid, self._key.public)
+        except JournalDamaged as error:
+            problem = str(error)
+        if problem:  # a new seal would cover up the damage
+            log.error("The journal contradicts its seal, which is kept as evidence: %s", problem)
+        elif not old or old.seq != self._journal.head().seq:
+            self._journal.db.write_file(SEAL, Seal.of_head(self._journal, self._key).encode())
+
+
+def _needs_new_process(before: Control, deployment: Deployment, role: PinnedRole) -> bool:
+    """Python cannot take back an import."""
+    if (signed := before.roles.get(role.name)) is None:
+        return False
+    is_rebundled = bundle_in(signed.import_roots) != bundle_in(deployment.import_roots.get(role.name, ()))
+    return is_rebundled or any(code.path and code not in before.role(role.name).code for code in role.code)

@@ -53,8 +53,9 @@ class Bridge:
     def __init__(
         self, site: Site, call: Call, call_peer: Callable[[str, bytes], Awaitable[None]], on_fenced: Callable[[], None]
     ) -> None:
-        self._presence, key = Presence(site, BRIDGE, on_fenced), site.home.key(BRIDGE)
+        self._presence = Presence(site, BRIDGE, on_fenced)
         journal = self._journal = self._presence.journal
+        key = journal.vault.key(BRIDGE)
         journal.write(key, Write(None, [ev.AgentStarted(BRIDGE, self._presence.incarnation)]))
         self._control, self._policy = journal.control(), Policy.load(site.home.path / "cache")
         self._me, self._epoch, self._key = Identity(self._control.name, key), self._control.version, key

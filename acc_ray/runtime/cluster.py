@@ -1,7 +1,9 @@
 """This process's one connection to Ray: to a cluster that runs already, or to a private one that it starts."""
 
+import json
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
@@ -11,16 +13,20 @@ import threading
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
+from acc_ray.config.storage import job_folder
 from acc_ray.core.errors import AccError
+from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.journal.home import Home
 from acc_ray.runtime.head import QUIET
 from acc_ray.runtime.holder import Holder, Kind, listens
 
 WATCH_EVERY, MISSES_ALLOWED = 5.0, 4
+RUN_TIMEOUT = 300.0
+CLIENT, JOB_CONFIG = "ray://", "RAY_JOB_CONFIG_JSON_ENV_VAR"
 
 
 class Cluster:
@@ -44,11 +50,15 @@ class Cluster:
                 self.end()
                 raise
         import ray
+        from ray.util.client import ray as client
 
-        context = ray.get_runtime_context()
+        self._is_client = client.is_connected()  # through ray://, from a machine that is no node
+        session, gcs, node, host = self.run(f"{__name__}:_whereabouts") if self._is_client else _whereabouts()
         pid = self._head.pid if self._head else ours.pid if ours else 0
-        session = context.worker.node.session_name
-        self.holder = Holder(session, kind, context.gcs_address, context.get_node_id(), socket.gethostname(), pid)
+        self.holder = Holder(session, kind, gcs, node, host, pid)
+        # Where this process reaches it.
+        self.door = client.get_context().client_worker._conn_str if self._is_client else gcs
+        self.environment = _digest_of_environment(dict(ray.get_runtime_context().runtime_env))
         self._left = threading.Event()
         if self._connected_here:
             threading.Thread(target=self._watch, name="acc-cluster", daemon=True).start()
@@ -57,13 +67,15 @@ class Cluster:
     def join(cls, address: str | None = None, holder: Holder | None = None, standing: bool = False) -> "Cluster":
         """In order: Ray as this process has it, the address, the collective's holder, a running cluster, a new one."""
         with cls._lock:
-            if cls._current and not (_is_connected() and listens(cls._current.holder.address)):
+            if cls._current and not (_is_connected() and listens(cls._current.door)):
                 cls._current._disconnect()
             if cls._current is None:
                 ours = holder if holder and holder.ours and address in (None, "auto", holder.address) else None
                 named = ours.address if ours else address or (holder.address if holder else running_address())
                 cls._current = cls(named, ours, standing)
-            elif address not in (None, "auto") and _port(address) != _port(cls._current.holder.address):
+            elif address not in (None, "auto") and _port(address) not in map(
+                _port, (cls._current.holder.address, cls._current.door)
+            ):
                 raise AccError(f"This process is connected to {cls._current.holder}, and Ray allows only one.")
             cls._current._users += 1
             return cls._current
@@ -79,13 +91,29 @@ class Cluster:
         """Any call on a Ray that is not connected would start a cluster of its own, with Ray's defaults."""
         return not self._left.is_set() and _is_connected()
 
+    def nodes(self) -> list[str]:
+        import ray
+
+        return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+
+    def run(self, function: str, *arguments: object) -> Any:
+        """On the head, which may have packages that this process lacks."""
+        import ray
+
+        task = ray.remote(call_by_name).options(num_cpus=0, resources={"node:__internal_head__": 0.001})
+        try:
+            return ray.get(task.remote(function, *arguments), timeout=RUN_TIMEOUT)
+        except ray.exceptions.RayError as error:
+            if isinstance(cause := getattr(error, "cause", None), AccError):
+                raise cause from None
+            raise AccError(f"The Ray cluster's head failed: {str(error).strip().splitlines()[-1]}") from None
+
     def holding(self, home: Home, uuid: str) -> Holder:
         """This cluster, with the node that has the home. A node's id changes when it restarts; the marker does not."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
-        if len(nodes) == 1:
+        if home.database or (len(nodes := self.nodes()) == 1 and not self._is_client):
             return self.holder
         for node in sorted(nodes, key=lambda node: node != self.holder.node):
             probe = ray.remote(_read_marker).options(
@@ -94,7 +122,7 @@ class Cluster:
             with suppress(ray.exceptions.RayError):
                 if ray.get(probe.remote(home.marker), timeout=30) == uuid:
                     return replace(self.holder, node=node)
-        raise AccError(f"No node of {self.holder} has the home {home.path}. Start the collective on one of its nodes.")
+        raise AccError(f"No node of {self.holder} has the home {home.path}. Start there, or set journal.url.")
 
     def end(self) -> None:
         """End the cluster, if this process launched it."""
@@ -109,7 +137,7 @@ class Cluster:
         """A minute after its cluster has gone, Ray ends the process that is still connected, even a notebook's."""
         misses = 0
         while not self._left.wait(WATCH_EVERY):
-            misses = 0 if listens(self.holder.address) else misses + 1
+            misses = 0 if listens(self.door) else misses + 1
             with self._lock:
                 if misses >= MISSES_ALLOWED and not self._left.is_set():
                     self._disconnect()
@@ -179,9 +207,11 @@ def _import_ray() -> None:
 
 
 def _connect(address: str, ours: bool) -> None:
-    if "://" in address:
-        raise AccError(f"{address} is a Ray Client or dashboard address. Give the cluster's own, as host:port or auto.")
-    if address != "auto" and not listens(address):
+    if "://" in address.removeprefix(CLIENT):
+        raise AccError(
+            f"{address} is a dashboard's address. Give the cluster's own: host:port, ray://host:port or auto."
+        )
+    if address != "auto" and not listens(address.removeprefix(CLIENT)):
         raise AccError(f"No Ray cluster listens at {address}. Check the address, or leave it out.")
     _import_ray()
     import ray
@@ -198,6 +228,7 @@ def _connect(address: str, ours: bool) -> None:
     if sys.excepthook is worker.custom_excepthook:  # it reports to the cluster first, and hangs if that has gone
         sys.excepthook = worker.normal_excepthook
     handler = signal.getsignal(signal.SIGTERM)
+    _let_go_of_working_dir()
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
@@ -205,6 +236,31 @@ def _connect(address: str, ours: bool) -> None:
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray replaces the caller's
+
+
+def _let_go_of_working_dir() -> None:
+    """Actors outlast a job's upload, and get their code from the journal. Unless acc-ray itself came that way."""
+    if JOB_CONFIG in os.environ and not job_folder(Path(__file__)):
+        config = json.loads(os.environ[JOB_CONFIG])
+        (config.get("runtime_env") or {}).pop("working_dir", None)
+        os.environ[JOB_CONFIG] = json.dumps(config)
+
+
+def _digest_of_environment(runtime_env: JsonObject) -> str:
+    variables = {name: value for name, value in runtime_env.pop("env_vars", {}).items() if name != "TRACEPARENT"}
+    asked = {key: value for key, value in runtime_env.items() if value and not key.startswith(("_", "config"))}
+    return digest_of([variables, asked]) if variables or asked else ""
+
+
+def _whereabouts() -> tuple[str, str, str, str]:
+    import ray
+
+    context = ray.get_runtime_context()
+    return context.worker.node.session_name, context.gcs_address, context.get_node_id(), socket.gethostname()
+
+
+def call_by_name(function: str, *arguments: object) -> Any:
+    return pkgutil.resolve_name(function)(*arguments)
 
 
 def _read_marker(path: Path) -> str | None:

@@ -14,6 +14,7 @@ from acc_ray.runtime.cluster import Cluster
 from acc_ray.runtime.holder import Holder, listens
 from acc_ray.runtime.presence import Site
 from acc_ray.runtime.roster import Member
+from acc_ray.runtime.staff import DRAIN
 
 
 class Crew(Protocol):
@@ -31,15 +32,16 @@ class Crew(Protocol):
 
 
 class RayCrew:
-    def __init__(self, cluster: Cluster, holder: Holder, home: Home, namespace: str) -> None:
+    def __init__(self, cluster: Cluster, holder: Holder, home: Home, uuid: str, namespace: str) -> None:
         from acc_ray.runtime.actors import RayHost
 
         self._cluster, self.holder = cluster, holder
-        self._host = RayHost(Site(home, holder.id, holder.node), namespace)
+        self._site = Site(home.portable(), holder.id, holder.node, uuid, cluster.environment)
+        self._host = RayHost(self._site, namespace)
 
     async def call(self, name: str, method: str, *arguments: object) -> Any:
         # Looking an actor up in a cluster that has gone blocks for a minute.
-        if not self._cluster.connected or not (self._host.knows(name) or listens(self.holder.address)):
+        if not self._cluster.connected or not (self._host.knows(name) or listens(self._cluster.door)):
             raise ConnectionError(f"{self.holder} has gone")
         return await self._host.call(name, method, *arguments)
 
@@ -47,6 +49,9 @@ class RayCrew:
         for attempts_left in reversed(range(5)):
             await self._host.ensure(Member(ARBITER, "arbiter"))
             try:
+                if method == "deploy" and self._outdates(await self.call(ARBITER, "site")):
+                    await self.stop(DRAIN)
+                    await self._host.ensure(Member(ARBITER, "arbiter"))
                 await self.call(ARBITER, method, *arguments)
                 return
             except ConnectionError as error:  # its commands can be given twice
@@ -55,7 +60,7 @@ class RayCrew:
                 await asyncio.sleep(0.5)
 
     async def stop(self, drain: float) -> None:
-        if self._cluster.connected and listens(self.holder.address):
+        if self._cluster.connected and listens(self._cluster.door):
             await self.command("stop", drain)
             self._host.kill(ARBITER)
 
@@ -68,6 +73,10 @@ class RayCrew:
             while listens(self.holder.address) and time.monotonic() < deadline:
                 time.sleep(0.05)
 
+    def _outdates(self, running: Site) -> bool:
+        """Actors inherit their packages and variables from the arbiter, which has them from the job that started it."""
+        return self._site.environment not in ("", running.environment) or running.node not in self._cluster.nodes()
+
 
 def home_on_cluster(namespace: str) -> Home | None:
     """Ask a running arbiter where its collective lives."""
@@ -77,4 +86,4 @@ def home_on_cluster(namespace: str) -> Home | None:
         site: Site = ray.get(ray.get_actor(ARBITER, namespace).site.remote(), timeout=30)
     except (ValueError, ray.exceptions.RayError):
         return None
-    return site.home
+    return site.home.here()

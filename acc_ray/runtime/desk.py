@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from acc_ray.core.control import Control
-from acc_ray.core.errors import CodeUnavailable
+from acc_ray.core.errors import CodeUnavailable, JournalDamaged
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
-from acc_ray.core.roles import PinnedRole
+from acc_ray.core.roles import PinnedRole, bundle_in
 from acc_ray.governance import secrets
 from acc_ray.governance.gate import Gate
 from acc_ray.governance.scope import hidden_from
@@ -28,6 +28,7 @@ from acc_ray.runtime.dispatch import Dispatcher
 from acc_ray.runtime.intake import Intake
 from acc_ray.runtime.recall import Call, Recaller
 from acc_ray.tools import oversized
+from acc_ray.tools.bundle import unpack
 from acc_ray.tools.code import Loader
 from acc_ray.tools.toolbox import Servers, Toolbox
 
@@ -140,6 +141,11 @@ class Desk:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)
         try:
             roots, amend = control.roles[role.name].import_roots, partial(self._outfit.call, ARBITER, "amend")
+            if bundle := bundle_in(roots):
+                folder = unpack(self.journal.artifact, bundle, self.journal.home.path / "cache")
+                roots = (str(folder), *roots[1:])
+                if self._outfit.owns_environment:
+                    os.chdir(folder)  # as in the job, for paths that are relative
             return Toolbox(role, roots, self._outfit.load, self._servers, self.recaller, reader, amend)
-        except CodeUnavailable as error:
+        except (CodeUnavailable, JournalDamaged, OSError) as error:
             return str(error)

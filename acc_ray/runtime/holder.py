@@ -53,3 +53,8 @@ def listens(address: str) -> bool:
     except (OSError, ValueError):
         return False
     return True
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

@@ -24,6 +24,7 @@ from acc_ray.journal.writer import Writer
 from acc_ray.runtime.dispatch import Dispatcher
 from acc_ray.runtime.intake import Submission
 from acc_ray.runtime.watcher import needs_a_person
+from acc_ray.telemetry.context import checked_traceparent
 
 NO_GRANT = "A-peer"
 MAX_SOURCES, MAX_PATH = 8, 64
@@ -186,9 +187,8 @@ def _submission(me: str, peer: str, task_id: str, ask: said.Ask) -> Submission:
     request = ev.Request(ask.role, checked_input(ask.input), principal, mode, session=session)
     taint = (taint_of(peer), *(f"{source[:200]}, at {peer}" for source in ask.taint[:MAX_SOURCES]))
     path = tuple(role[:130].removeprefix(f"{me}/") for role in ask.path)
-    return Submission(
-        task_id, request, True, ask.headless, lineage=ev.Lineage("", path, ask.hops, ask.share, taint, ask.attempt)
-    )
+    lineage = ev.Lineage("", path, ask.hops, ask.share, taint, ask.attempt)
+    return Submission(task_id, request, True, ask.headless, lineage=lineage, trace=checked_traceparent(ask.trace))
 
 
 def _answer(question: said.Question, result: Result) -> said.Answer:

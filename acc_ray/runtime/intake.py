@@ -30,6 +30,7 @@ class Submission(Value, frozen=True):
     images: tuple[bytes, ...] = ()
     lineage: ev.Lineage | None = None
     continues: str | None = None
+    trace: str = ""
 
 
 class Notice(Value, frozen=True):
@@ -69,6 +70,7 @@ class Intake:
             sees_until,
             lineage and replace(lineage, taint=()),
             submission.continues,
+            submission.trace,
         )
         if sees_until:
             earlier = journal.earlier_turns(accepted, WHOLE_TURNS)

@@ -3,18 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import AccError
+from acc_ray.core.errors import AccError, ModelError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import MEMORY, Findings, Query
 from acc_ray.governance.secrets import mask
 from acc_ray.memory.habit import Habit
 from acc_ray.memory.library import Library
 from acc_ray.memory.reflex import fit
+from acc_ray.models.embedded.files import embedder_files
+from acc_ray.runtime.chores import repeat
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.recall import Call
 
@@ -32,7 +35,7 @@ class Librarian:
         self._rest_until = 0.0
         chores = {self._index: INDEX_EVERY, self._fit_due: LEARN_EVERY, self._sign: LEARN_EVERY}
         chores |= {self._tidy: TIDY_EVERY, self._consolidate: NOTES_EVERY}
-        self._loops = [asyncio.create_task(_repeat(chore, pause)) for chore, pause in chores.items()]
+        self._loops = [asyncio.create_task(repeat("memory", chore, pause)) for chore, pause in chores.items()]
 
     async def consult(self, queries: Sequence[Query]) -> list[Findings]:
         return await self._with(lambda library: library.consult(queries))
@@ -68,7 +71,7 @@ class Librarian:
                 if (old := self._library) and old.is_outdated():
                     self._library = None
                     old.vectors.close(drop=old.identity != old.control.index_name)
-                self._library = self._library or Library(self._presence.journal)
+                self._library = self._library or self._open()
                 self._library.catch_up()
                 return work(self._library)
             except AccError:
@@ -77,6 +80,13 @@ class Librarian:
                 raise AccError(mask(f"The index cannot be used ({error!s:.300}). Try `acc memory rebuild`.")) from error
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, caught_up)
+
+    def _open(self) -> Library:
+        journal = self._presence.journal
+        if journal.home.database and (embedder := journal.control().index.embedder).backend == "embedded":
+            with suppress(ModelError):  # the start fetched it, but perhaps on another node
+                embedder_files(embedder.model, download=True)
+        return Library(journal)
 
     async def _index(self) -> None:
         while await self._with(_index_some):
@@ -130,15 +140,3 @@ def _index_some(library: Library) -> int:
     library.vectors.embed_some()
     library.vectors.save()
     return library.vectors.backlog
-
-
-async def _repeat(chore: Callable[[], Coroutine[Any, Any, None]], pause: float) -> None:
-    failures = 0
-    while True:
-        try:
-            await chore()
-            failures = 0
-        except Exception as error:
-            log.warning("The memory will try again: %s", error, exc_info=not isinstance(error, AccError | OSError))
-            failures += 1
-        await asyncio.sleep(min(pause * 2 ** min(failures, 10), 60))

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import left_of, share_of
-from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError
+from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError, ModelStarting
 from acc_ray.core.images import Image
 from acc_ray.core.memories import Memory
-from acc_ray.core.models import Model
+from acc_ray.core.models import EMBEDDED_MODEL, Model
 from acc_ray.core.pii import redact, redact_answer
 from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, recollection, room_for, size_of, tokens_in
 from acc_ray.core.proposals import PROPOSING
@@ -73,7 +73,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     cached = (reply.cache_read_tokens, reply.cache_write_tokens)
     usage = ev.Usage(reply.input_tokens, reply.output_tokens, 1, round(seconds, 4), *cached)
     fallback = "" if asked is kit.models.chain[0] else str(asked)
-    return owned.note(ev.ModelReplied(text, calls, usage, ruling, reply.truncated, fallback))
+    name = f"{asked.backend} {asked.model or EMBEDDED_MODEL}"
+    return owned.note(ev.ModelReplied(text, calls, usage, ruling, reply.truncated, fallback, name))
 
 
 def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequence[TaskState]) -> Prompt:
@@ -126,7 +127,8 @@ async def _recover(owned: Owned, kit: Kit, model: Model, history: Sequence[TaskS
     task = owned.task
     if isinstance(error, ModelBusy):
         pause = random.uniform(*BUSY_PAUSE) if error.retry_after is None else error.retry_after
-        await owned.commit([ev.TaskParked("rate_limited", str(error), time.time() + max(pause, 0.1))])
+        reason = "model_starting" if isinstance(error, ModelStarting) else "rate_limited"
+        await owned.commit([ev.TaskParked(reason, str(error), time.time() + max(pause, 0.1))])
     elif isinstance(error, ContextOverflow):
         sent, own = (_prompt(owned, kit, model, task, earlier).messages for earlier in (history, ()))
         shrunk = ev.ContextShrunk(size_of(sent) // 2)

@@ -1,16 +1,28 @@
-"""The observer: tails the journal into live metrics. It writes no event."""
+"""The observer: tails the journal into traces and metrics. It writes no event."""
 
 import asyncio
 import logging
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from acc_ray.core.control import Control
+from acc_ray.core.errors import AccError
+from acc_ray.core.telemetry import Telemetry
+from acc_ray.journal.leases import Leases
+from acc_ray.runtime.chores import repeat
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import OBSERVER
+from acc_ray.runtime.staff import agents_needed
 
-WINDOW = 60.0
+if TYPE_CHECKING:
+    from acc_ray.telemetry.metrics import Metrics
+    from acc_ray.telemetry.tracer import Tracer
+
+WINDOW, EVERY, LAST_EXPORT = 60.0, 1.0, 5.0
 LOOK_BACK = 100_000  # events read at a start, to fill the window again
 log = logging.getLogger(__name__)
 
@@ -32,7 +44,10 @@ class Observer:
         self._journal = self._presence.journal
         self._cursor = max(self._journal.head().seq - LOOK_BACK, 0)
         self._endings: dict[str, deque[tuple[float, float, bool]]] = defaultdict(deque)  # when, how long, how well
-        self._loop = asyncio.create_task(self._tail())
+        self._version, self._telemetry = 0, Telemetry()
+        self._tracer: Tracer | None = None
+        self._scraped: Metrics | None = None
+        self._loops = [asyncio.create_task(repeat("observer", chore, EVERY)) for chore in (self._follow, self._export)]
 
     def metrics(self) -> list[RoleMetrics]:
         self._catch_up()
@@ -44,16 +59,55 @@ class Observer:
         return figures
 
     async def stop(self, drain: float) -> None:
-        self._loop.cancel()
+        """Traces that do not get out now go at the next start."""
+        for loop in self._loops:
+            loop.cancel()
+        await asyncio.wait(self._loops)
+        with suppress(OSError, AccError):
+            async with asyncio.timeout(LAST_EXPORT):
+                await self._configure()
+                await self._export()
+        if self._scraped:
+            await self._scraped.close()
         await self._presence.stop()
 
-    async def _tail(self) -> None:
-        while True:
-            await asyncio.sleep(2)
-            try:
-                self._catch_up()
-            except Exception:
-                log.exception("The observer could not read the journal")
+    async def _follow(self) -> None:
+        self._catch_up()
+        if self._scraped:
+            self._scraped.catch_up()
+        await self._configure()
+
+    async def _export(self) -> None:
+        if self._tracer:
+            await self._tracer.catch_up()
+
+    async def _configure(self) -> None:
+        """What it imports costs memory, and so waits until it is asked for."""
+        if self._journal.head().control == self._version:
+            return
+        control = self._journal.control()
+        if (tracing := control.telemetry.tracing) != self._telemetry.tracing:
+            from acc_ray.telemetry.tracer import Tracer
+
+            self._tracer = Tracer(self._journal, control, tracing) if tracing else None
+            self._telemetry = self._telemetry.but(tracing=tracing)
+        if (address := control.telemetry.metrics_address) != self._telemetry.metrics_address:
+            from acc_ray.telemetry.metrics import Metrics
+
+            if self._scraped:
+                await self._scraped.close()
+            self._scraped = None
+            if address:
+                metrics = Metrics(self._journal, self._agents, lambda: self._tracer.cursor if self._tracer else None)
+                await metrics.listen(address)
+                self._scraped = metrics
+        self._version, self._telemetry = control.version, control.telemetry
+
+    def _agents(self, control: Control) -> Counter[tuple[str, ...]]:
+        roles, leases = [*map(control.role, control.roles)], Leases(self._journal)
+        live, awaited = leases.live(), leases.taken() | agents_needed(roles, {}, ())
+        states = ((role.name, id) for role in roles for id in role.agent_ids)
+        return Counter((role, "up" if id in live else "down" if id in awaited else "asleep") for role, id in states)
 
     def _catch_up(self) -> None:
         head, oldest = self._journal.head().seq, time.time() - WINDOW

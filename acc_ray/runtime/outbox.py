@@ -21,6 +21,7 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.clearance import Warrant, rule_on, text_action, withhold
+from acc_ray.telemetry.context import Places
 
 WINDOW = 1024  # tasks that a peer has been asked for, and has yet to accept
 ASK_AGAIN, FIRST_POLL, LONGEST_PAUSE = 3.0, 1.0, 6.0
@@ -83,7 +84,7 @@ class Outbox:
         self._journal, self._writer, self._warrant, self._contact = journal, writer, warrant, contact
         self.entries: dict[str, Entry] = {}
         self._unaccepted: dict[str, set[str]] = defaultdict(set)
-        self._cursor = journal.head().seq
+        self._cursor, self._places = journal.head().seq, Places(journal, journal.control().uuid)
         self._load([row.id for row in journal.outbox()])
 
     def adopt(self, task: TaskState, since: float) -> Entry:
@@ -229,7 +230,9 @@ class Outbox:
         is_late = task.cancelled_by and answer.state == "completed"
         detail = f"{entry.peer} had done it before the cancel came." if is_late else mask(answer.detail[:2000])
         output = mask_json(answer.output) if answer.state == "completed" else None
-        ended = ev.TaskEnded(answer.state, answer.reason[:100], detail, output, False, ruling, usage, "delegated")
+        ended = ev.TaskEnded(
+            answer.state, answer.reason[:100].replace("\0", ""), detail, output, False, ruling, usage, "delegated"
+        )
         guard = ruling.control if ruling and not task.cancelled_by else None
         return await self._commit(entry, [ev.Gathered(usage - task.usage), ended], guard)
 
@@ -256,7 +259,8 @@ class Outbox:
             if (control := self._warrant(task.request.role).control).stop:
                 return
             asked.add(task.id)
-            contact.send(_ask(task, control.name, entry.ttl))
+            trace = self._places.traceparent(task.id, task.accepted, control.telemetry.tracing)
+            contact.send(_ask(task, control.name, entry.ttl, trace))
         else:
             return
         entry.pause = min(entry.pause * 2 or ASK_AGAIN, LONGEST_PAUSE)
@@ -275,9 +279,9 @@ def _stage_of(entry: Entry, contact: Contact, warrant: Warrant) -> str:
     return "peer" if entry.accepted_at else "held" if warrant.control.stop else "outbox"
 
 
-def _ask(task: TaskState, me: str, ttl: float) -> said.Ask:
+def _ask(task: TaskState, me: str, ttl: float, trace: str) -> said.Ask:
     request, lineage = task.request, task.accepted.lineage
     path = tuple(role if "/" in role else f"{me}/{role}" for role in task.path)
     handling = (request.principal, request.mode, request.session, task.accepted.taint, path)
-    limits = (lineage.hops if lineage else None, task.share, task.accepted.headless)
+    limits = (lineage.hops if lineage else None, task.share, task.accepted.headless, trace)
     return said.Ask(task.id, task.retries, request.role.partition("/")[2], request.input, ttl, *handling, *limits)

@@ -24,7 +24,13 @@ class Site:
 
     home: Home
     cluster: str
-    node: str = ""
+    node: str = ""  # where it was started
+    uuid: str = ""
+    environment: str = ""  # the digest of the runtime environment that its actors have from Ray
+
+    def is_of(self, other: "Site") -> bool:
+        """A copy of a home is another collective, though it has the same UUID."""
+        return self.uuid == other.uuid and bool(self.home.database or self.home == other.home)
 
 
 class Presence:
@@ -44,11 +50,14 @@ class Presence:
         self.journal.close()
 
     def _beat(self) -> None:
-        while not self._stopped.wait(LEASE_SECONDS / 5):
+        pause = LEASE_SECONDS / 5
+        while not self._stopped.wait(pause):
             try:
                 self._leases.renew(self.incarnation, self._cluster)
+                pause = LEASE_SECONDS / 5
             except JournalError as error:
                 log.warning("The lease was not renewed: %s", error)
+                pause = 1
             except Fenced:
                 if not self._stopped.is_set():
                     self._on_fenced()

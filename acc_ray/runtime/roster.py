@@ -17,6 +17,7 @@ class Member:
     name: str
     kind: Literal["arbiter", "observer", "agent", "model", "memory", "bridge"]
     model: Model | None = None
+    has_files: bool = False  # which only the node of its start is known to have
 
 
 def model_member(model: Model) -> Member:
@@ -28,7 +29,7 @@ def model_member(model: Model) -> Member:
 def members_of(control: Control) -> dict[str, Member]:
     members = [Member(OBSERVER, "observer"), *[Member(BRIDGE, "bridge")] * control.needs_bridge]
     for role in map(control.role, control.roles):
-        members += [Member(agent_id, "agent") for agent_id in role.agent_ids]
+        members += [Member(agent_id, "agent", has_files=bool(role.workspace)) for agent_id in role.agent_ids]
         members += [Member(MEMORY, "memory")] if role.needs_memory else []
         members += [model_member(model) for model in role.models if model.backend == "embedded"]
     return {member.name: member for member in members}

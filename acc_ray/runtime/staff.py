@@ -39,10 +39,10 @@ class Staff:
         self._version = self._seen = 0
         self._look_at = 0.0
 
-    async def start(self, stale: set[str]) -> None:
+    async def start(self) -> None:
         """Returns once the services answer, and the agents that begin awake."""
         self._read(self._journal.head().control)
-        await self._dismiss(stale | (self._present() - self._members.keys()), DRAIN)
+        await self.dismiss(self._present() - self._members.keys(), DRAIN)
         agents = {name for name, member in self._members.items() if member.kind == "agent"}
         asleep = agents - agents_needed(self._roles, {}, ()) if len(agents) > WARM_START else set()
         await asyncio.gather(*(self._host.ensure(each) for name, each in self._members.items() if name not in asleep))
@@ -50,8 +50,8 @@ class Staff:
     async def stop(self, drain: float) -> None:
         self._read(self._journal.head().control)
         agents = {name for name, member in self._members.items() if member.kind == "agent"}
-        await self._dismiss(agents, drain)  # first, since they may need the model to finish
-        await self._dismiss({*self._members, *self._present()} - agents, 0)
+        await self.dismiss(agents, drain)  # first, since they may need the model to finish
+        await self.dismiss({*self._members, *self._present()} - agents, 0)
 
     def summon(self, names: Iterable[str]) -> None:
         self._summoned.update(names)
@@ -72,7 +72,7 @@ class Staff:
         self._missing = {name: self._missing.get(name, (now, now)) for name in missing}
         counted = time.monotonic() - began
         hung = {name for name, (since, _) in self._missing.items() if now - since > PATIENCE}
-        await asyncio.gather(self._dismiss(hung, 0), self._dismiss(sleepers, DRAIN))
+        await asyncio.gather(self.dismiss(hung, 0), self.dismiss(sleepers, DRAIN))
         for name, (since, due) in self._missing.items():
             if name in hung or now >= due:
                 self._missing[name] = now if name in hung else since, now + ASK_AGAIN
@@ -91,7 +91,7 @@ class Staff:
     def _present(self) -> set[str]:
         return (self._leases.taken() | self._missing.keys()) - {CLUSTER, ARBITER}
 
-    async def _dismiss(self, names: set[str], drain: float) -> None:
+    async def dismiss(self, names: set[str], drain: float) -> None:
         await asyncio.gather(*(self._host.dismiss(name, drain) for name in names))
 
 

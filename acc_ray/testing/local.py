@@ -17,7 +17,8 @@ from acc_ray.client.collective import Collective
 from acc_ray.client.launch import launch
 from acc_ray.client.setup import Wishes, listed, make_setup, signed_roles
 from acc_ray.config.project import CONFIG_NAME, Project, StrPath
-from acc_ray.config.settings import Settings
+from acc_ray.config.settings import Observability, Settings
+from acc_ray.config.telemetry import telemetry_of
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import Index
@@ -56,6 +57,7 @@ def start(
     *,
     name: str = "test",
     home: StrPath | None = None,
+    journal: str | None = None,
     headless: bool = False,
     index: Index | None = None,
     rebuild_index: bool = False,
@@ -63,10 +65,11 @@ def start(
     bridge_enabled: bool | None = None,
 ) -> LocalCollective:
     """Tools are called as they are, not copied, so a test sees what they change. No project file is read."""
-    place, code = Home(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
+    place, code = Home.at(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
     declared = model if isinstance(model, Model | list) else _SCRIPTED
     opener: OpenBackend = partial(open_backend, embedded_here) if isinstance(model, Model | list) else lambda _: model
     empty = Project(place.path / CONFIG_NAME, Settings())  # for the shipped roles
+    place = empty.home(name, place.path, journal)
     given = [empty.role(role) if isinstance(role, str) else role for role in listed(roles)]
     given += empty.named_by([role for role in given if isinstance(role, Role)], signed_roles(place))
     setup = make_setup(
@@ -75,7 +78,14 @@ def start(
         given,
         declared,
         code,
-        Wishes(headless, index, rebuild_index, empty.nats(nats), bridge_enabled),
+        Wishes(
+            headless,
+            index,
+            rebuild_index,
+            empty.nats(nats),
+            bridge_enabled,
+            telemetry_of(Observability(metrics_address=os.environ.get("ACC_METRICS_ADDRESS"))),
+        ),
         project=None,
     )
     channel, created = launch(setup, lambda holder, uuid: _LocalCrew(name, place, code, opener))

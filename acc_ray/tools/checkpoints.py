@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from acc_ray.core import events as ev
 from acc_ray.core.errors import JournalDamaged, ToolError
 from acc_ray.journal.chain import artifact_digest
-from acc_ray.journal.home import CHECKPOINTS
 from acc_ray.journal.journal import Journal
+from acc_ray.journal.vault import CHECKPOINTS
 from acc_ray.tools.workspace import Workspace
 
 NONCE_BYTES = 12
@@ -39,4 +39,4 @@ def content_of(journal: Journal, file: ev.SavedFile) -> bytes | None:
 
 
 def _cipher(journal: Journal) -> AESGCM:
-    return AESGCM(journal.home.secret(CHECKPOINTS))
+    return AESGCM(journal.vault.secret(CHECKPOINTS))

@@ -6,13 +6,12 @@ import shutil
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
-from acc_ray.core.errors import BadInput, ToolError, suggest
+from acc_ray.core.errors import BadInput, ToolError, check_installed, suggest
 from acc_ray.core.hosts import check_destination
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.models import Model, chain_of
@@ -149,13 +148,6 @@ def _path(folder: Path, given: str) -> Path:
         return folder / Path(given).expanduser()
     except RuntimeError:
         raise BadInput(f"{given!r} starts with the home of a user who does not exist.") from None
-
-
-def check_installed(extra: str, package: str = "") -> None:
-    if not find_spec(package or extra):
-        raise BadInput(
-            f"the package {package or extra} is not installed. In acc-ray's folder, run: pip install '.[{extra}]'"
-        )
 
 
 def _imported(thing: Any) -> Any:

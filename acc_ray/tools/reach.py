@@ -10,6 +10,7 @@ import platformdirs
 from acc_ray.core.errors import BadInput
 from acc_ray.core.roles import PinnedRole
 from acc_ray.governance import secrets
+from acc_ray.journal.home import WRAPPING_KEY
 from acc_ray.shipped import SHIPPED
 from acc_ray.tools.builtin.catalog import is_command, runs_commands
 from acc_ray.tools.sandbox.run import readable
@@ -17,8 +18,7 @@ from acc_ray.tools.sandbox.run import readable
 
 def check_reach(roles: Sequence[PinnedRole], private: Sequence[Path]) -> None:
     """`private` is the home and the project's own files. The kernel grants whole folders, so none may overlap."""
-    secret_files = secrets.files_of(name for role in roles for name in role.secret_names)
-    others = [platformdirs.user_data_path("acc-ray"), Path.home() / ".ray", Path("/proc/self"), *secret_files]
+    others = [platformdirs.user_data_path("acc-ray"), Path.home() / ".ray", Path("/proc/self"), *secret_files(roles)]
     hidden = [path.resolve() for path in (*private, *others)]
     for role in roles:
         if role.workspace:
@@ -26,6 +26,10 @@ def check_reach(roles: Sequence[PinnedRole], private: Sequence[Path]) -> None:
         for path in readable(role.sandbox) if runs_commands(role) else ():
             what = f"Role {role.name!r}: {path}, which its sandbox can read,"
             _check_apart(what, path.resolve(), hidden, "Move one of them, or narrow sandbox.read.")
+
+
+def secret_files(roles: Sequence[PinnedRole]) -> list[Path]:
+    return secrets.files_of([WRAPPING_KEY, *(name for role in roles for name in role.secret_names)])
 
 
 def _check_workspace(role: PinnedRole, workspace: Path, roles: Sequence[PinnedRole], hidden: Sequence[Path]) -> None:

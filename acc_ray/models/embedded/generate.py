@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -60,6 +60,18 @@ class Embedded:
             return await loop.run_in_executor(self._thread, self._generate, prompt, tell_from_thread, abandoned.is_set)
         finally:
             abandoned.set()
+
+    async def stream(self, prompt: Prompt, texts_too: bool = True) -> AsyncIterator[str | Reply]:
+        """The text so far, again and again, and then the reply."""
+        texts: asyncio.Queue[str | None] = asyncio.Queue()
+        call = asyncio.create_task(self.reply(prompt, texts.put_nowait if texts_too else None))
+        call.add_done_callback(lambda _: texts.put_nowait(None))
+        try:
+            while (text := await texts.get()) is not None:
+                yield text
+            yield await call
+        finally:
+            call.cancel()
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Traces and metrics, which are views of the journal."""
