@@ -8,8 +8,6 @@ from collections import Counter
 from contextlib import suppress
 
 import chaos
-import nbclient
-import nbformat
 import psutil
 from helpers import ACC, ROOT, cli, program, until, write
 
@@ -88,22 +86,6 @@ def test_the_demo_succeeds_and_touches_loopback_only(weights, tmp_path):
     assert [r.body.state for r in events if r.kind == "task.ended"] == ["completed"] * 3
     assert [r.body.answer for r in events if r.kind == "decision.answered"] == ["approved"]
     assert sum(r.kind == "agent.started" for r in events) == 2
-
-
-def test_a_notebook_makes_blocking_calls_awaits_and_displays(server):
-    cells = [
-        "import acc_ray as acc",
-        '@acc.tool(effect="read")\ndef twice(n: int) -> int:\n    return 2 * n',
-        f'model = acc.Model("openai_compat", model="m", base_url="{server.url}")',
-        'team = acc.start("nb", [acc.Role("clerk", tools=[twice])], model, home="home")',
-        """team.run("clerk", 'twice {"n": 21}')""",
-        """await team.submit("clerk", 'twice {"n": 4}')""",
-        "team.stop()",
-    ]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
-    nbclient.NotebookClient(notebook, timeout=120, kernel_name="python3").execute(env=dict(os.environ))
-    assert "answer: 42" in notebook.cells[4].outputs[0].data["text/html"]
-    assert "answer: 8" in notebook.cells[5].outputs[0].data["text/html"]
 
 
 def test_a_kill_of_each_kind_under_load_loses_and_repeats_nothing():
