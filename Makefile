@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server/bin
+export PATH := $(PATH):$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/bin:$(CURDIR)/.tools/docker-compose/bin
 export PATH := $(CURDIR)/.tools/opa/bin:$(PATH)
 
 .PHONY: demo test lint policy peers bench constraints
