@@ -58,6 +58,7 @@ class Setup:
     tool: Callable[[str], Awaitable[str]] = lookup
     imported_at: float = 0
     replicas: int = 1
+    database: str | None = None  # PostgreSQL's URL
     cpu_seconds: Callable[[], float] = time.process_time  # user + system, all threads
 
     def imported(self) -> None:
@@ -85,7 +86,7 @@ async def acc_ray(s: Setup, memory: bool = False) -> AsyncIterator[Run]:
     s.imported()
     role = acc.Role("bench", tools=[acc.tool(effect="read")(s.tool)], memory=memory, replicas=s.replicas)
     model = acc.Model("openai_compat", model=MODEL, base_url=s.url)
-    with acc.start("bench", [role], model, home=s.db.parent / "home", config=os.devnull) as team:
+    with acc.start("bench", [role], model, home=s.db.parent / "home", journal=s.database, config=os.devnull) as team:
         family = psutil.Process().children(recursive=True)  # the launcher, all of Ray and every actor
         assert {agent.pid for agent in team.agents()} <= {process.pid for process in family}
         s.cpu_seconds = lambda: time.process_time() + sum(sum(process.cpu_times()[:2]) for process in family)
@@ -283,9 +284,8 @@ async def pydantic_ai_dbos(s: Setup, wal: bool = False) -> AsyncIterator[Run]:
         with closing(sqlite3.connect(s.db)) as db:
             db.execute("PRAGMA journal_mode=WAL")
     # DBOS 3.9 has no admin server, and connects to Conductor only when given a key.
-    DBOS(
-        config={"name": "bench", "system_database_url": f"sqlite:///{s.db}", "enable_otlp": False, "log_level": "ERROR"}
-    )
+    url = s.database or f"sqlite:///{s.db}"
+    DBOS(config={"name": "bench", "system_database_url": url, "enable_otlp": False, "log_level": "ERROR"})
     async with s.openai() as client:
         model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))
         # Function tools are checkpointed only when the user makes them steps.
@@ -401,7 +401,10 @@ async def drive(run: Run, numbers: range, concurrency: int) -> list[float]:
 
 async def measure(args: argparse.Namespace, db: Path) -> dict[str, Any]:
     distributions, peer = PEERS[args.peer]
-    setup, n = Setup(args.url.rstrip("/"), db, args.transport, replicas=args.replicas), args.tasks
+    setup, n = (
+        Setup(args.url.rstrip("/"), db, args.transport, replicas=args.replicas, database=args.database),
+        args.tasks,
+    )
     began = time.perf_counter()
     async with peer(setup) as run:
         await drive(run, range(n, n + args.warmup), args.concurrency)
@@ -428,6 +431,7 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=20)
     parser.add_argument("--transport", choices=["aiohttp", "httpx"], default="aiohttp", help="of the openai SDK")
     parser.add_argument("--replicas", type=int, default=1, help="of acc-ray's agent")
+    parser.add_argument("--database", help="a PostgreSQL URL, for acc-ray and DBOS")
     args = parser.parse_args()
     if min(args.tasks, args.concurrency) < 1:
         parser.error("--tasks and --concurrency must be at least 1")

@@ -89,7 +89,7 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
         rows[-1][7] = key.sign(chain.commit_message(link))
         tables.head.format, tables.head.seq, tables.head.hash = FORMAT, seq, link
         db.insert("INSERT INTO events VALUES {rows}", rows)
-        db.execute(_SET_HEAD, astuple(tables.head))
+        db.query(_SET_HEAD, astuple(tables.head))
         if tasks := [astuple(row) for id, row in tables.tasks.items() if row is not tasks_before.get(id)]:
             db.insert(upsert("tasks", TaskRow, _TASK_PROGRESS), tasks)
         if decisions := [astuple(row) for id, row in tables.decisions.items() if row is not decisions_before.get(id)]:

@@ -20,15 +20,11 @@ class Connection(ABC):
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]: ...
 
-    def execute(self, sql: str, parameters: Sequence[object] = ()) -> None:
-        """In a transaction. It may be sent only with the next query, or with the commit."""
-        self.query(sql, parameters)
-
     def insert(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """`{rows}` in the statement stands for many at once: `executemany` would wait for the GIL after each."""
         for some in chunks(rows, ROWS_PER_STATEMENT):
             values = ",".join([f"({marks(len(some[0]))})"] * len(some))
-            self.execute(sql.format(rows=values), [*chain.from_iterable(some)])
+            self.query(sql.format(rows=values), [*chain.from_iterable(some)])
 
 
 class Engine(Protocol):

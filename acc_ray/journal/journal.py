@@ -93,7 +93,7 @@ class Journal:
 
     def create_tables(self, db: Connection, head: Head) -> None:
         for statement in SCHEMA.format(**self.db.TYPES).split(";"):
-            db.execute(statement)
+            db.query(statement)
         db.insert("INSERT INTO head VALUES {rows}", [astuple(head)])
 
     def _check_is_of_home(self, is_founded: bool) -> None:

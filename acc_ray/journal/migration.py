@@ -34,14 +34,14 @@ def migrate(source: Journal, home: Home) -> Verification:
         with source.db.transaction(patient=False) as db:
             if db.query("SELECT seq FROM head") != [(found.events,)] or found.events != head.seq:
                 raise JournalError("Something wrote to the journal meanwhile, so it stays where it was. Try again.")
-            db.execute("UPDATE head SET format = ?", [MOVED])
+            db.query("UPDATE head SET format = ?", [MOVED])
         target.mark_home()
     return found
 
 
 def _copy_tables(source: Journal, target: Journal, db: Connection) -> None:
     for table in TABLES:
-        db.execute(f"DROP TABLE IF EXISTS {table}")
+        db.query(f"DROP TABLE IF EXISTS {table}")
     target.create_tables(db, replace(source.head(), format=FORMAT))
     for table in (table for table in TABLES if table not in ("head", "leases")):
         for page in _pages(source, table):

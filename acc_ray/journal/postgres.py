@@ -96,8 +96,8 @@ class Postgres:
     def prepare(self) -> None:
         with self.transaction() as db:
             if not db.query("SELECT to_regnamespace(?)::text", [self._schema])[0][0]:  # its owner needs no more rights
-                db.execute(f"CREATE SCHEMA {self._schema}")
-            db.execute("CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, content BYTEA NOT NULL)")
+                db.query(f"CREATE SCHEMA {self._schema}")
+            db.query("CREATE TABLE IF NOT EXISTS files (name TEXT PRIMARY KEY, content BYTEA NOT NULL)")
 
     def has_table(self, name: str) -> bool:
         sql = "SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = ?"

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import sys
+import zlib
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -240,13 +241,24 @@ class RayHost:
 
     def _placement(self, member: Member) -> Any:
         """With a database, agents spread, and the rest stay near their caches for as long as that node lives."""
-        is_free = self._site.home.database is not None and not member.has_files
-        return (
-            "SPREAD" if is_free and member.kind == "agent" else NodeAffinitySchedulingStrategy(self._site.node, is_free)
+        is_free, node = self._site.home.database is not None and not member.has_files, self._site.node
+        return NodeAffinitySchedulingStrategy(
+            _node_for(member.name) if is_free and member.kind == "agent" else node, is_free
         )
 
     def _see_log(self, member: Member) -> str:
         return f"See {self._site.home.log(member.name)}{' on its node' if self._site.home.database else ''}."
+
+
+def _node_for(agent_id: str) -> str:
+    """A role's agents take the nodes in turn, which Ray's own SPREAD does not do for actors that reserve nothing.
+
+    They keep off a head with no CPUs, and off GPU nodes, which they would keep from scaling down.
+    """
+    alive = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])
+    nodes = [id for id, has in alive if has.get("CPU") and not has.get("GPU")] or [id for id, _ in alive]
+    role, _, number = agent_id.rpartition("-")
+    return str(nodes[(zlib.crc32(role.encode()) + int(number)) % len(nodes)])
 
 
 def _on_cluster(host: RayHost, model: Model) -> Backend:

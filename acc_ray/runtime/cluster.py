@@ -219,8 +219,8 @@ def _connect(address: str, ours: bool) -> None:
     from ray._raylet import Config  # type: ignore[attr-defined]
 
     # Ray reads these two settings at import, which the caller may have done long before.
-    if address.startswith("127."):  # else Ray swaps in the machine's outer address, and listens on it
-        ray_constants.ENABLE_RAY_CLUSTER = False
+    if ours or (address.startswith("127.") and not listens(f"127.0.0.254:{_port(address)}")):
+        ray_constants.ENABLE_RAY_CLUSTER = False  # it is on loopback alone, and Ray would swap in the outer address
     if ours:
         os.environ.setdefault("RAY_AUTH_MODE", "token")
         Config.initialize("")

@@ -13,7 +13,7 @@ from acc_ray.runtime.head import QUIET
 
 def ray_start(words: Sequence[str]) -> None:
     os.environ.update(QUIET, RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/")  # it reports once that it is off
-    if not any(word.rpartition("=")[2].startswith("127.") for word in words):
+    if "--head" not in words or "127.0.0.1" not in (word.rpartition("=")[2] for word in words):
         del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     from ray._private.node import Node
     from ray.scripts.scripts import start
