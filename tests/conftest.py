@@ -10,6 +10,7 @@ import pytest
 from helpers import Cast, ChatServer, missing, serving
 from postgres import find_programs, postgres
 from shop import Shop
+from world import World
 
 import acc_ray as acc
 from acc_ray.core.errors import ModelError
@@ -17,6 +18,7 @@ from acc_ray.governance import secrets
 from acc_ray.models.embedded.files import embedder_files, prepare
 from acc_ray.runtime.cluster import Cluster
 from acc_ray.runtime.holder import free_port
+from acc_ray.testing import local
 from acc_ray.tools.sandbox.run import landlock_abi
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a background job, and its children
@@ -184,3 +186,23 @@ def milvus(tmp_path_factory):
 @pytest.fixture
 def shop():
     return Shop()
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch):
+    for name, seconds in {"SILENCE": 0.8, "QUIET": 0.1, "PING_EVERY": 0.05}.items():
+        monkeypatch.setattr(f"acc_ray.bridge.contact.{name}", seconds)
+    for name in ("ASK_AGAIN", "FIRST_POLL", "LONGEST_PAUSE", "GRACE"):
+        monkeypatch.setattr(f"acc_ray.runtime.outbox.{name}", 0.2)
+    monkeypatch.setattr("acc_ray.runtime.bridge.REFUSALS_EVERY", 0)
+    deliver = local._call_peer
+
+    async def wire(to, envelope):
+        world.carried.append((to, envelope))
+        if not (world.is_cut or world.lose(to)):
+            await deliver(to, envelope)
+
+    monkeypatch.setattr(local, "_call_peer", wire)
+    with ExitStack() as stack:
+        world = World(tmp_path, stack)
+        yield world

@@ -28,6 +28,25 @@ ROOT = Path(__file__).parent.parent
 ACC = str(Path(sys.executable).with_name("acc"))
 PNG = b"\x89PNG\r\n\x1a\n and so on"
 
+# Those that the alerts and the dashboard use, with their labels.
+METRICS = {
+    "acc_tasks_ended_total": {"role", "state"},
+    "acc_model_calls_total": {"role"},
+    "acc_model_tokens_total": {"role", "type"},
+    "acc_tool_calls_total": {"role", "outcome"},
+    "acc_reflex_answers_total": {"role"},
+    "acc_journal_events_total": set(),
+    "acc_task_duration_seconds_bucket": {"role", "le"},
+    "acc_tasks_open": {"role", "state", "reason"},
+    "acc_decisions_open": {"kind"},
+    "acc_decision_oldest_seconds": set(),
+    "acc_agents": {"role", "state"},
+    "acc_stop_all": set(),
+    "acc_journal_up": set(),
+    "acc_peer_link_up": {"peer"},
+    "acc_trace_backlog_events": set(),
+}
+
 
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

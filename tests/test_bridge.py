@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from helpers import Cast, cli, recalled, said, until
+from helpers import cli, recalled, said, until
 from hypothesis import given
 from hypothesis import strategies as st
+from world import CLERK, EXPERT
 
 import acc_ray as acc
 from acc_ray.bridge.envelope import Envelope, Identity, Unacceptable
@@ -17,55 +18,6 @@ from acc_ray.bridge.freshness import LIFETIME, Body, Clocks
 from acc_ray.core.errors import ModelError
 from acc_ray.core.keys import Key
 from acc_ray.testing import call, local
-
-EXPERT = acc.Role("expert", purpose="Knows.", memory=False)
-CLERK = acc.Role("clerk", delegates=["hub/expert"], memory=False)
-
-
-class World:
-    def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
-        self.is_cut, self.lose, self.carried = False, lambda to: False, []
-
-    def start(self, name, *roles, home=None, options=None, **scripts):
-        model, roles = Cast(scripts), [role.but(instructions=f"<{role.name}>") for role in roles]
-        team = acc.testing.start(roles, model, name=name, home=self._folder / (home or name), **options or {})
-        self._stack.callback(lambda: team.status().running and team.stop(drain=0))
-        team.scripts = model.scripts
-        return team
-
-    def pair(self, clerk=CLERK, expert=EXPERT, script=said, experts=said, **invite):
-        hub, edge = (
-            self.start("hub", expert, EXPERT.but(name="boss"), expert=experts),
-            self.start("edge", clerk, clerk=script),
-        )
-        edge.join(hub.invite("edge", ["expert"], **invite))
-        until(lambda: edge.peers()[0].link == "up")
-        return hub, edge
-
-    def cut(self, edge):
-        self.is_cut = True
-        until(lambda: edge.peers()[0].link == "down")
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch):
-    for name, seconds in {"SILENCE": 0.8, "QUIET": 0.1, "PING_EVERY": 0.05}.items():
-        monkeypatch.setattr(f"acc_ray.bridge.contact.{name}", seconds)
-    for name in ("ASK_AGAIN", "FIRST_POLL", "LONGEST_PAUSE", "GRACE"):
-        monkeypatch.setattr(f"acc_ray.runtime.outbox.{name}", 0.2)
-    monkeypatch.setattr("acc_ray.runtime.bridge.REFUSALS_EVERY", 0)
-    deliver = local._call_peer
-
-    async def wire(to, envelope):
-        world.carried.append((to, envelope))
-        if not (world.is_cut or world.lose(to)):
-            await deliver(to, envelope)
-
-    monkeypatch.setattr(local, "_call_peer", wire)
-    with ExitStack() as stack:
-        world = World(tmp_path, stack)
-        yield world
 
 
 def inject(team, envelope):
@@ -255,6 +207,7 @@ def test_a_peer_calls_only_what_its_grant_names_and_nothing_once_revoked(world):
     until(lambda: refusals(hub) == {"ungranted", "revoked"} and hub.status().tasks == {"completed": 1, "cancelled": 1})
 
 
+@pytest.mark.own_engine  # a database holds one collective of a name
 def test_an_invite_is_for_one_name_once_and_in_time(world):
     hub, edge = world.start("hub", EXPERT), world.start("edge", CLERK)
     for wrong, why in (
@@ -392,6 +345,7 @@ def test_a_retry_is_taken_up_once_however_often_it_is_asked_for(world):
     assert len(hub.scripts["expert"].prompts) == 1
 
 
+@pytest.mark.own_engine  # a database holds one collective of a name
 def test_another_key_under_a_known_name_is_refused(world):
     hub, edge = world.pair()
     hub.stop()

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, program
+from helpers import METRICS, ROOT, program
 from jsonschema import Draft4Validator
 from ruamel.yaml import YAML
 
@@ -18,23 +18,6 @@ GUIDE = (CLUSTERS / "openshift" / "README.md").read_text()
 CONTAINERFILE = (CLUSTERS / "Containerfile").read_text()
 RAY_KINDS = ("RayCluster", "RayJob", "RayService")
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/"}
-METRICS = {
-    "acc_tasks_ended_total": {"role", "state"},
-    "acc_model_calls_total": {"role"},
-    "acc_model_tokens_total": {"role", "type"},
-    "acc_tool_calls_total": {"role", "outcome"},
-    "acc_reflex_answers_total": {"role"},
-    "acc_journal_events_total": set(),
-    "acc_task_duration_seconds_bucket": {"role", "le"},
-    "acc_tasks_open": {"role", "state", "reason"},
-    "acc_decisions_open": {"kind"},
-    "acc_decision_oldest_seconds": set(),
-    "acc_agents": {"role", "state"},
-    "acc_stop_all": set(),
-    "acc_journal_up": set(),
-    "acc_peer_link_up": {"peer"},
-    "acc_trace_backlog_events": set(),
-}
 
 
 def run(*command, **options):

@@ -29,6 +29,11 @@ def app_name(collective: str) -> str:
     return f"acc-{collective}"
 
 
+def deployment_name(model: str) -> str:
+    """As ray.serve.llm names it."""
+    return "LLMServer:" + model.replace("/", "--").replace(".", "_")
+
+
 def served(models: Iterable[Model]) -> list[Model]:
     """One of each name, with only what bears on its deployment."""
     found: dict[str | None, Model] = {}

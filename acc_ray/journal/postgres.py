@@ -77,8 +77,13 @@ class Postgres:
     def __init__(self, database: Database) -> None:
         try:
             given = conninfo_to_dict(database.url)
+            if "@" in str(given.get("host")) or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
+                raise psycopg.Error
         except psycopg.Error:  # its message would quote the password
-            raise BadInput("journal.url is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE.") from None
+            raise BadInput(
+                "journal.url is malformed. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+                "with any @, / or % in the password percent-encoded."
+            ) from None
         self.location = make_conninfo("", **{k: v for k, v in given.items() if "password" not in k})
         self._conninfo = make_conninfo("", **_NOTICE_SILENCE | given)
         self._schema = f'"acc_{database.collective[:59]}"'
@@ -91,7 +96,7 @@ class Postgres:
         self.lost_at = -math.inf
 
     def __str__(self) -> str:
-        return f"schema {self._schema[1:-1]} of PostgreSQL at {self._place.rpartition('@')[2]}"
+        return f"schema {self._schema[1:-1]} of PostgreSQL at {self._place}"
 
     def prepare(self) -> None:
         with self.transaction() as db:

@@ -1,6 +1,7 @@
 """Text to unit vectors: all-MiniLM-L6-v2 on this machine, or any OpenAI-compatible server."""
 
 import asyncio
+import json
 import os
 from collections.abc import Sequence
 from functools import cache
@@ -54,10 +55,11 @@ def _loaded(folder: Path) -> tuple[Any, Any]:
     import onnxruntime
     from tokenizers import Tokenizer
 
-    tokenizer, options = Tokenizer.from_file(folder / "tokenizer.json"), onnxruntime.SessionOptions()
-    tokenizer.padding = tokenizer.truncation = None
+    definition = json.loads((folder / "tokenizer.json").read_bytes()) | {"padding": None, "truncation": None}
+    tokenizer, options = Tokenizer.from_str(json.dumps(definition)), onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return tokenizer.compile(), onnxruntime.InferenceSession(folder / "model_quantized.onnx", options)
+    compiled = getattr(tokenizer, "compile", lambda: tokenizer)()  # needed from 1.0 on, which vLLM does not allow
+    return compiled, onnxruntime.InferenceSession(folder / "model_quantized.onnx", options)
 
 
 class _Embedding(msgspec.Struct):

@@ -15,7 +15,7 @@ from ray.serve.exceptions import RayServeException
 
 from acc_ray.core.errors import BadInput
 from acc_ray.core.models import Model
-from acc_ray.core.serving import app_name, application
+from acc_ray.core.serving import app_name, application, deployment_name
 from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.models.served import Route
 from acc_ray.runtime.holder import free_port, listens
@@ -65,11 +65,6 @@ def route_of(collective: str, model: str) -> Route:
         return next((route for route in routes(collective) if route.model == model), Route(model, "down"))
     except (RayServeException, ray.exceptions.RayError):
         return Route(model, "starting", problem="Serve's controller does not answer.")
-
-
-def deployment_name(model: str) -> str:
-    """As ray.serve.llm names it."""
-    return "LLMServer:" + model.replace("/", "--").replace(".", "_")
 
 
 def _route(model: str, engine: str, url: str, app: Any) -> Route:

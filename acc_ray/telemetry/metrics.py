@@ -85,6 +85,7 @@ class Metrics:
         journal, gauge = self._journal, self._gauge
         control, head, decisions = journal.control(), journal.head().seq, journal.open_decisions()
         for role in control.roles:  # Prometheus sees no increase in a series that begins at 1
+            self._reflexes.labels(self._name, role)
             for state in ev.ENDED:
                 self._ended.labels(self._name, role, state)
         events = CounterMetricFamily("acc_journal_events", "Events in the journal.", labels=["collective"])

@@ -71,7 +71,7 @@ class Spans:
 
     def _task(self, task_id: str, request: ev.Request, ended: ev.TaskEnded) -> tuple[str, Any, Attributes]:
         operation, name = ("invoke_workflow", "plan") if request.plan else ("invoke_agent", request.role)
-        name = str(request.plan.get("name") or name) if request.plan else name
+        name = str(request.plan.get("plan_id") or name) if request.plan else name
         attributes: Attributes = {
             "gen_ai.operation.name": operation,
             "gen_ai.workflow.name" if request.plan else "gen_ai.agent.name": name,

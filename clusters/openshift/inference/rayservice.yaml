@@ -6,21 +6,25 @@ spec:
   # From `acc inference render`, for the acc-config.yaml in this folder.
   serveConfigV2: |
     applications:
-      - name: acc-sol-01
-        route_prefix: /sol-01
-        import_path: ray.serve.llm:build_openai_app
-        args:
-          llm_configs:
-            - model_loading_config:
-                model_id: chat
-                model_source: Qwen/Qwen2.5-7B-Instruct
-              engine_kwargs:
-                tensor_parallel_size: 1
-              accelerator_type: L40S
-              deployment_config:
-                autoscaling_config:
-                  min_replicas: 1
-                  max_replicas: 4
+    - name: acc-sol-01
+      route_prefix: /sol-01
+      import_path: ray.serve.llm:build_openai_app
+      args:
+        llm_configs:
+        - model_loading_config:
+            model_id: Qwen/Qwen2.5-7B-Instruct
+            model_source: Qwen/Qwen2.5-7B-Instruct
+          engine_kwargs:
+            tensor_parallel_size: 1
+            enable_prefix_caching: true
+            enable_auto_tool_choice: true
+            tool_call_parser: hermes
+          deployment_config:
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 4
+              target_ongoing_requests: 32
+          accelerator_type: L40S
   rayClusterConfig:
     rayVersion: 2.61.0
     authOptions: {mode: token}
