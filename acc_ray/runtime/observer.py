@@ -47,7 +47,8 @@ class Observer:
         self._version, self._telemetry = 0, Telemetry()
         self._tracer: Tracer | None = None
         self._scraped: Metrics | None = None
-        self._loops = [asyncio.create_task(repeat("observer", chore, EVERY)) for chore in (self._follow, self._export)]
+        chores = {self._follow: EVERY, self._export: EVERY / 4}
+        self._loops = [asyncio.create_task(repeat("observer", chore, pause)) for chore, pause in chores.items()]
 
     def metrics(self) -> list[RoleMetrics]:
         self._catch_up()
