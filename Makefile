@@ -4,13 +4,16 @@ export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server
 export PATH := $(PATH):$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/bin:$(CURDIR)/.tools/docker-compose/bin
 export PATH := $(CURDIR)/.tools/opa/bin:$(PATH)
 
-.PHONY: demo test lint policy peers bench constraints
+.PHONY: demo test test-postgres lint policy peers bench constraints
 
 demo: .venv/installed
 	$(BIN)/acc demo
 
 test: .venv/installed
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+test-postgres: .venv/installed
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --postgres
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,6 +27,8 @@ policy:
 bench: .venv/installed peers
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/memory_throughput.py
+	$(BIN)/python benchmarks/database.py
+	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/plans.py
 	$(BIN)/python benchmarks/density.py
 	$(BIN)/python benchmarks/footprint.py

@@ -37,7 +37,8 @@ def test_the_examples_run(page, weights):
 @pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("clusters/*/README.md")}), ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / target if target else page).read_text()
+        found = page.parent / target if target else page
+        text = "" if found.is_dir() else found.read_text()
         headings = [
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
             for line in re.findall(r"^#+ .*", text, re.MULTILINE)
