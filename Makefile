@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := --numprocesses 4 --dist loadfile --no-loadscope-reorder # tests mostly wait for other processes
 export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server/bin
 export PATH := $(PATH):$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/bin:$(CURDIR)/.tools/docker-compose/bin
 export PATH := $(CURDIR)/.tools/opa/bin:$(PATH)
@@ -10,10 +11,10 @@ demo: .venv/installed
 	$(BIN)/acc demo
 
 test: .venv/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/pytest -q $(PARALLEL)
 
 test-postgres: .venv/installed
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile --postgres
+	$(BIN)/pytest -q $(PARALLEL) --postgres
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -27,6 +27,7 @@ class Postgres:
         self._user = {"user": "nobody", "cwd": folder} if os.geteuid() == 0 else {}  # it refuses root
         if self._user:
             shutil.chown(folder, "nobody")
+            folder.chmod(0o711)  # root in a user namespace is as anybody
         create = [find_programs() / "initdb", "--no-sync", "--auth=trust", "-U", "acc", "-E", "UTF8", folder / "data"]
         subprocess.run(create, check=True, stdout=subprocess.DEVNULL, **self._user)
         settings = [f"port={self.port}", "listen_addresses=127.0.0.1", f"unix_socket_directories={folder}"]

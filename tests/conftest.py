@@ -30,6 +30,11 @@ def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="run every test on PostgreSQL, and not only some")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_cli", "test_docs", "test_isolated", "test_lifetime"))
+
+
 def pytest_generate_tests(metafunc):
     """Tests that see to their engine themselves are marked `own_engine`."""
     marked = metafunc.definition.get_closest_marker

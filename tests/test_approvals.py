@@ -16,6 +16,8 @@ from acc_ray.journal import chain
 from acc_ray.journal.commit import Write
 from acc_ray.testing import call
 
+pytestmark = pytest.mark.both_engines
+
 LARGE = call("refund", order="A", cents=20_000)
 
 

@@ -10,6 +10,8 @@ import acc_ray as acc
 from acc_ray.core.prompts import Reply
 from acc_ray.testing import call
 
+pytestmark = pytest.mark.both_engines
+
 CLERK = acc.Role("clerk", delegates=["expert"])
 EXPERT = acc.Role("expert", purpose="Knows about refunds.")
 

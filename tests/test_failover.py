@@ -3,11 +3,12 @@
 import json
 
 import pytest
+from harness import model_server
 from helpers import cli, ending, kinds, write
 
 import acc_ray as acc
 from acc_ray.config.project import Project
-from acc_ray.runtime.holder import free_port, model_server
+from acc_ray.runtime.holder import free_port
 
 DOWN = (503, {}, b"down")
 

@@ -7,6 +7,8 @@ from shop import BIG
 import acc_ray as acc
 from acc_ray.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.both_engines
+
 SECRET = "Zanzibar"
 TOLD = f"My safe deposit password is {SECRET} 8302"
 

@@ -22,6 +22,7 @@ from acc_ray.journal.journal import Journal
 from acc_ray.journal.verify import verify
 from acc_ray.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.own_engine  # they copy and alter the file. test_postgres.py has their like.
 ACCEPTED = ev.TaskAccepted(ev.Request("clerk", "hi"))
 
 

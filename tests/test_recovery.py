@@ -18,6 +18,8 @@ from acc_ray.journal.writer import Writer
 from acc_ray.runtime import presence
 from acc_ray.testing import ScriptedModel, call
 
+pytestmark = pytest.mark.both_engines
+
 
 def crash_during_refund(start, model, shop, **options):
     model.will(call("refund", order="A"), "Done.")

@@ -13,6 +13,8 @@ import acc_ray as acc
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 
+pytestmark = pytest.mark.own_engine
+
 RELEASED = ROOT / "tests" / "released"
 
 
