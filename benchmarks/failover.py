@@ -7,8 +7,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from harness import model_server
+
 import acc_ray as acc
-from acc_ray.runtime.holder import free_port, model_server
+from acc_ray.runtime.holder import free_port
 
 TASKS, IN_FLIGHT, LATENCY_MS, PHASE_SECONDS = 10_000, 64, 20, 3
 
