@@ -3,7 +3,7 @@
 # input: kind ("input" for a model call, "tool", "output"), tool, args, listed, mode, tainted, approved,
 #        steps, tokens, millis (all spent so far) and now. For a child task: left and timeout.
 #        For a call that hands work on: cycle and hops.
-# data:  stopped, and role: mode, tools, budget, trust_workspace and rules (Category C, by kind and tool).
+# data:  stopped, evidence, and role: mode, tools, budget, trust_workspace and rules (Category C, by kind and tool).
 #
 # An allow is explicit and comes last. Whatever is missing or has the wrong type ends in a denial or a question.
 package acc
@@ -100,6 +100,10 @@ questions contains "A-egress" if {
 	tool.fenced
 	input.listed == false
 }
+
+# Runtime evidence, where it is enforced.
+
+denials contains id if some id in data.evidence.enforced
 
 # Budgets (Category B) are checked before each model call.
 

@@ -154,6 +154,10 @@ class Channel:
         role = self.role(submission.request.role)
         if not role.replicas:
             raise NotRunning(f"Role {role.name!r} has no agents. Raise its replicas, or queue work with submit.")
+        if role.levels and not role.working_ids:
+            raise NotRunning(
+                f"Every agent of {role.name!r} is isolated. See `acc agent list`, or queue work with submit."
+            )
         return self.typed(await self._dispatcher.run(submission, role))
 
     def typed(self, result: Result) -> Result:

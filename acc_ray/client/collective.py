@@ -316,7 +316,7 @@ class Collective(Displayed):
     def export_seal(self, path: StrPath) -> None:
         """Sign the journal's head, for keeping somewhere else."""
         try:
-            write_private(Path(path), Seal.of_head(self._journal, self._journal.vault.key(ARBITER)).encode())
+            write_private(Path(path), Seal.of_head(self._journal, self._journal.key(ARBITER)).encode())
         except OSError as error:
             raise BadInput(f"The seal cannot be written to {path}: {error.strerror}.") from None
 

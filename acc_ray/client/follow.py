@@ -140,6 +140,16 @@ def gist(event: ev.Event) -> str:
             return f"{event.state} ({event.reason}) {event.detail}".strip()
         case ev.RoleSigned():
             return f"{event.name}, version {event.version}"
+        case ev.SetpointsSigned():
+            return f"{event.role}: {as_text(event.values)}, by {event.by}. {event.reason}".strip()
+        case ev.RuleSigned():
+            return f"{event.role}: {as_text(event.rule) if event.rule else f'{event.id} is withdrawn'}, by {event.by}"
+        case ev.AgentMoved():
+            return f"{event.agent} at level {event.level}{', isolated' * event.isolated}, by {event.by}. {event.reason}"
+        case ev.EvidenceSigned():
+            return f"{event.agent}: {len(event.findings)} findings{', enforced' * event.enforced}"
+        case ev.PolicySigned(artifact=what) | ev.KeyRotated(name=what):
+            return f"{what or 'none'}, by {event.by}"
         case ev.StopChanged():
             return f"{'STOP ALL' if event.stopped else 'resumed'} by {event.by}. {event.reason}".strip()
         case ev.AgentStarted(incarnation=name) | ev.KeyRegistered(name=name) | ev.CollectiveCreated(name=name):

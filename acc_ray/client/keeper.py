@@ -15,8 +15,8 @@ from acc_ray.governance.wasm import Policy
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
-from acc_ray.runtime.arbiter import Deployment
 from acc_ray.runtime.cluster import Cluster
+from acc_ray.runtime.deployment import Deployment
 from acc_ray.runtime.holder import holder_of
 
 LOOK_EVERY = 3.0

@@ -133,15 +133,20 @@ def verify(
 
 def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
     """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
+    from acc_ray.governance.wasm import CONSTITUTION, kept_as
+
     with Journal.starting(setup.home):
         journal = Journal.create(setup.home, setup.name)
         holder = holder_of(journal)
         crew = join(holder, journal.control().uuid)
-        channel = Channel(journal, crew, setup.deployment.settings.headless)
+        settings = setup.deployment.settings
+        assert settings
+        channel = Channel(journal, crew, settings.headless)
         channel.output_classes = setup.output_classes
         created = holder is None or holder.id != crew.holder.id
         try:
             _check_free(setup.name, holder, crew.holder)
+            journal.db.write_file(kept_as(settings.policy), CONSTITUTION.read_bytes(), replace=False)
             Leases(journal).take_collective(crew.holder.lease())
             channel.loop.block(crew.command("deploy", setup.deployment))
         except BaseException:

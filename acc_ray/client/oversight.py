@@ -8,6 +8,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.decisions import ANSWERS_OF_A_PERSON, asked_digest, sign_answer
 from acc_ray.core.display import Displayed, Table, clock
 from acc_ray.core.errors import BadInput, Refused
+from acc_ray.core.keys import OPERATOR
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
@@ -74,11 +75,11 @@ def answer(channel: Channel, decision: "str | Decision", choice: str, reason: st
         raise Refused(f"Decision {row.id} is closed: {row.answer}. `acc oversight` lists the open ones.")
     allowed = next((answer for answer in ANSWERS_OF_A_PERSON[row.type] if answer == choice), None)
     if allowed is None:
-        how = "approve or reject it" if row.type == "approval" else "resolve it with retry, done or fail"
+        how = "approve or reject it" if row.type != "in_doubt" else "resolve it with retry, done or fail"
         raise BadInput(f"Decision {row.id} is of kind {row.type}: {how}.")
     unsigned = ev.DecisionAnswered(row.id, allowed, operator_name(by), operator_reason(channel.journal, reason))
     digest = asked_digest(row.task, _asked(channel.journal, row))
-    signed = sign_answer(channel.key, channel.journal.control(), digest, unsigned)
+    signed = sign_answer(channel.journal.key(OPERATOR), channel.journal.control(), digest, unsigned)
     channel.journal.write(channel.key, Write(row.task, [signed]))
     return row.task
 

@@ -25,7 +25,7 @@ from acc_ray.core.serving import served
 from acc_ray.core.telemetry import Telemetry
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
-from acc_ray.runtime.arbiter import Deployment
+from acc_ray.runtime.deployment import Deployment
 from acc_ray.runtime.holder import holder_of
 from acc_ray.tools.bundle import pack
 from acc_ray.tools.code import CodeStore, import_roots
@@ -59,6 +59,7 @@ class Wishes:
 def make_setup(
     name: str, home: Home, roles: Sequence[Role], model: Any, store: CodeStore, wishes: Wishes, project: Project | None
 ) -> Setup:
+    from acc_ray.governance import rego
     from acc_ray.governance.gate import check_patterns
     from acc_ray.governance.wasm import Policy
     from acc_ray.models.embedded.files import prepare
@@ -85,8 +86,10 @@ def make_setup(
         if each.workspace:
             _create_workspace(Path(each.workspace))
     settings = _settings(home, policy.digest, wishes, any(role.needs_memory for role in pinned))
+    if own_policy := rego.built(project.folder / rego.FOLDER) if project else None:
+        rego.check_is_users(own_policy, home.path / "cache")
     definitions = [each.model_dump(mode="json") for each in pinned]
-    deployment = Deployment(definitions, roots, store.artifacts, settings)
+    deployment = Deployment(definitions, roots, store.artifacts, settings, own_policy)
     classes = {role.name: found for role in roles if (found := output_class(role))}
     return Setup(name, home, deployment, classes, to_serve)
 
@@ -144,7 +147,7 @@ def default_roles(project: Project, home: Home) -> list[str]:
 
 def signed_roles(home: Home) -> dict[str, PinnedRole]:
     control = _control(home)
-    return {name: control.role(name) for name in control.roles}
+    return {name: control.declared_role(name) for name in control.roles}
 
 
 def amended_roles(home: Home) -> set[str]:

@@ -8,6 +8,7 @@ from acc_ray.core.display import Displayed, Table
 from acc_ray.core.events import ENDED
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.peers import BRIDGE
+from acc_ray.governance.rogue import Score, scores_in
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.runtime.holder import holder_of
@@ -20,21 +21,25 @@ from acc_ray.runtime.staff import agents_needed
 class AgentStatus:
     id: str
     role: str
-    state: str  # working, idle, asleep or down
+    state: str  # working, idle, asleep, isolated or down
     tasks: int
     pid: int | None
     node: str | None
     public_key: str
-    # No agent is scored, demoted or reprogrammed in this release.
     level: int = 0
-    drift: float | None = None
+    drift: float | None = None  # 1 at its alarm. None while the role has no baseline.
     generation: int = 0
+    score: float = 0  # as a rogue, likewise
+    why: str = ""  # of that score, or else of its place on the ladder
 
 
 class Agents(list[AgentStatus], Displayed):
     def tables(self) -> list[Table]:
-        rows = [(agent.id, agent.role, agent.state, agent.tasks, agent.pid) for agent in self]
-        return [Table("Agents", ("agent", "role", "state", "tasks", "pid"), rows)]
+        columns: tuple[str, ...] = ("id", "role", "state", "tasks", "pid")
+        columns += ("level", "generation", "score", "why") if any(agent.why for agent in self) else ()
+        return [
+            Table("Agents", ("agent", *columns[1:]), [[getattr(agent, name) for name in columns] for agent in self])
+        ]
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ def status_of(journal: Journal) -> Status:
         owned[owner] += count
     tasks.update({state: getattr(head, state) for state in ENDED})
     agents, services, taken = Agents(), {}, Leases(journal).taken()
+    scores = scores_in(journal) if holder else {}
     awaited = agents_needed([*map(control.role, control.roles)], {}, ())
     for name, kind in [(ARBITER, "arbiter"), *((member.name, member.kind) for member in members_of(control).values())]:
         lease = leases[name] if name in leases and not is_dead(leases[name].holder) else None
@@ -95,7 +101,11 @@ def status_of(journal: Journal) -> Status:
         count, pid, node = (owned[lease.holder], lease.pid, lease.note) if lease else (0, None, None)
         is_asleep = holder and name not in taken and name not in awaited
         state = "asleep" if is_asleep else "down" if not lease else "working" if count else "idle"
-        agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, pid, node, control.keys[name]))
+        place, score = control.place_of(name), scores.get(name, Score())
+        why = str(score) or (place.reason if place.level or place.isolated else "")
+        ladder = place.level, score.drift, place.generation, score.value, why
+        state = "isolated" if place.isolated and holder else state
+        agents.append(AgentStatus(name, name.rpartition("-")[0], state, count, pid, node, control.keys[name], *ladder))
     stopped = f"set by {control.stop.by}. {control.stop.reason}".strip() if control.stop else None
     lost = holder is None and Leases(journal).left_behind()
     return Status(

@@ -74,7 +74,14 @@ class Project:
         keys = (
             self.folder / path for path in (self.settings.signaling.folder, self.settings.signaling.seed_path) if path
         )
-        return [self.config, self.folder / REGISTRY_NAME, self.folder / "roles", self.mcps.folder, *keys]
+        return [
+            self.config,
+            self.folder / REGISTRY_NAME,
+            self.folder / "roles",
+            self.folder / "policy",
+            self.mcps.folder,
+            *keys,
+        ]
 
     @property
     def mcps(self) -> McpFiles:

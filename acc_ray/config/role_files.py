@@ -9,7 +9,7 @@ from pydantic import Field
 from acc_ray.config.files import merged, named_files, read_mapping, unused_in
 from acc_ray.config.settings import keys
 from acc_ray.core.errors import BadInput, NotFound, near, suggest
-from acc_ray.core.roles import EVERY_ROLE, Mode, Role
+from acc_ray.core.roles import EVERY_ROLE, Mode, Role, Setpoints
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.shipped import SHIPPED
@@ -42,10 +42,10 @@ class _Overrides(Spec):
 class _RoleFile(Role):
     unused_keys: ClassVar = keys(
         "domain_id eval_rubric_hash memory_sensitivity_clearance version allowed_actions domain_receptors "
-        "policy_pinned default_skills default_mcps max_skill_risk_level "
+        "default_skills default_mcps max_skill_risk_level "
         "max_mcp_risk_level memory_reflection reasoning_trace "
-        "memory_domain_scoping index_knowledge_packs proactive_wakeup orchestration_hint policy_enabled "
-        "policy_contextual perception_profile wakeup_interval_s policy_update_every_n_tasks policy_drift_cap "
+        "memory_domain_scoping index_knowledge_packs proactive_wakeup orchestration_hint "
+        "policy_contextual perception_profile wakeup_interval_s policy_drift_cap "
         "estimator parent_role progress_reporting_interval_ms queue_backpressure_threshold "
         "queue_backpressure_resume_threshold knowledge_tags eval_rubric_ref can_nominate_episodes "
         "can_spawn_sub_collective plan_participant"
@@ -60,6 +60,9 @@ class _RoleFile(Role):
     workspace_access: bool = False
     os_basics: bool = False
     can_route: bool = False
+    policy_enabled: bool = False
+    policy_pinned: Sequence[str] = ()
+    policy_update_every_n_tasks: int = 100
     document_store: bool = False
     category_b_overrides: _Overrides = Field(default_factory=_Overrides)
 
@@ -73,7 +76,9 @@ class _RoleFile(Role):
             "memory": self.memory_retrieval is not False,
             "delegates": (EVERY_ROLE,) * self.can_route,
             "budget": {name: limit for name, limit in budget.items() if limit},
-            "setpoints": {"rate_limit_rpm": rate},
+            "setpoints": {"rate_limit_rpm": rate, "tune_every": self.policy_update_every_n_tasks},
+            "tuned": self.policy_enabled,
+            "pinned": [name for name in self.policy_pinned if name in Setpoints.model_fields],
         }
         short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
         parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())

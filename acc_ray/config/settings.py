@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from acc_ray.config.registry import ModelsFile
 from acc_ray.core.models import Model, ModelChoice, Serving
-from acc_ray.core.spec import LOWER, Spec
+from acc_ray.core.spec import LOWER, NAMES, Spec
 from acc_ray.core.values import JsonObject
 
 DEFAULT_COLLECTIVE = "sol-01"
@@ -92,7 +92,7 @@ class Llm(Spec):
 
 class Compliance(Spec):
     unused_keys: ClassVar = keys(
-        "enabled frameworks owasp_enforce cat_a_enforce runtime_evidence_enabled runtime_enforce "
+        "enabled owasp_enforce cat_a_enforce runtime_evidence_enabled "
         "cat_a_wasm_path audit_backend audit_file_path audit_kafka_topic audit_kafka_bootstrap audit_retention_days "
         "oversight_risk_threshold injection_distance_threshold evidence_signing_key_env disabled_guardrails"
     )
@@ -100,6 +100,9 @@ class Compliance(Spec):
     oversight_timeout_s: Annotated[float | None, Field(gt=0)] = None
     oversight_headless: bool | None = None
     hipaa_mode: bool = False
+    frameworks: Annotated[tuple[str, ...], NAMES] = ()
+    runtime_enforce: bool = False
+    runtime_programs: tuple[str, ...] = ()
 
 
 class VectorDb(Spec):

@@ -1,6 +1,10 @@
 """Whether a role's answers come from a closed set, as a reflex needs."""
 
-from acc_ray.core.values import Json, JsonObject
+import re
+
+import msgspec
+
+from acc_ray.core.values import Json, JsonObject, parse_json
 
 MAX_DEPTH = 8
 
@@ -34,3 +38,18 @@ def is_among(value: Json, schema: Json, root: JsonObject) -> bool:
 
 def _referred(schema: JsonObject, root: JsonObject) -> Json:
     return root.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"))
+
+
+def answer_in(text: str, schema: JsonObject | None) -> Json:
+    """Raises ValueError."""
+    return text if schema is None else parse_json(json_in(text, schema))
+
+
+def json_in(text: str, schema: JsonObject) -> str:
+    text = (
+        fenced[1].strip()
+        if (fenced := re.fullmatch(r"```(?:json)?\n(.*)```", text.strip(), re.DOTALL))
+        else text.strip()
+    )
+    wants_text = schema.get("type") == "string" or text in schema.get("enum", ())
+    return msgspec.json.encode(text).decode() if wants_text and not text.startswith('"') else text

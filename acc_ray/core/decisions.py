@@ -4,11 +4,14 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
-from acc_ray.core.keys import OPERATOR, Key, is_signed
-from acc_ray.core.values import JsonObject, digest_of
+from acc_ray.core.keys import OPERATOR, Key
+from acc_ray.core.pii import kinds_in
+from acc_ray.core.roles import PinnedRole
+from acc_ray.core.values import Json, JsonObject, digest_of, words_of
 
 ANSWERS_OF_A_PERSON: dict[ev.DecisionKind, tuple[ev.Answer, ...]] = {
     "approval": ("approved", "rejected"),
+    "proposal": ("approved", "rejected"),
     "in_doubt": ("retry", "done", "fail"),
 }
 
@@ -26,6 +29,17 @@ class Action(ev.Value, frozen=True):
         return digest_of([task_id, self.subject, self.tool, self.args, self.pin])
 
 
+def text_action(role: PinnedRole, kind: str, subject: str, value: Json) -> Action:
+    """The input or the answer, as rules read it."""
+    if kind not in role.ruled:
+        return Action(kind, subject, kind, {})
+    is_plain = kind == "output" and role.output is None
+    args = {"text": value} if is_plain else {"text": words_of(value), "value": value}
+    if role.rules_read_pii:
+        args["pii"] = " ".join(kinds_in(args["text"], role.pii.kinds))
+    return Action(kind, subject, kind, args)
+
+
 def asked_digest(task_id: str, asked: ev.DecisionRequested) -> str:
     return Action("", asked.subject, asked.tool, asked.args, asked.pin).digest(task_id)
 
@@ -35,7 +49,7 @@ def sign_answer(key: Key, control: Control, digest: str, answer: ev.DecisionAnsw
 
 
 def is_authentic(control: Control, digest: str, answer: ev.DecisionAnswered) -> bool:
-    return is_signed(control.keys.get(OPERATOR, ""), _message(control, digest, answer), answer.signature)
+    return control.is_signed_by(OPERATOR, _message(control, digest, answer), answer.signature)
 
 
 def is_approved(control: Control, digest: str, answer: ev.DecisionAnswered | None) -> bool:

@@ -10,6 +10,7 @@ from acc_ray.core.parts import Call as Call
 from acc_ray.core.parts import Card as Card
 from acc_ray.core.parts import DecisionKind as DecisionKind
 from acc_ray.core.parts import Ending as Ending
+from acc_ray.core.parts import Finding as Finding
 from acc_ray.core.parts import Grade as Grade
 from acc_ray.core.parts import Hit as Hit
 from acc_ray.core.parts import Lineage as Lineage
@@ -46,6 +47,15 @@ class KeyRegistered(_Event, frozen=True, tag="key.registered"):
     public_key: str
 
 
+class KeyRotated(_Event, frozen=True, tag="key.rotated"):
+    """Its commit is signed with the arbiter's key as it was before."""
+
+    name: str
+    public_key: str
+    former: tuple[str, ...]
+    by: str
+
+
 class Configured(_Event, frozen=True, tag="collective.configured"):
     policy: str  # the constitution's SHA-256
     headless: bool = False
@@ -64,6 +74,59 @@ class RoleSigned(_Event, frozen=True, tag="role.signed"):
     signature: bytes
     decision: str = ""  # the approval of the proposal that amended it
     declared: str = ""  # the digest of what was amended. The amendment stands until a start declares something else.
+    by: str = ""
+
+
+class SetpointsSigned(_Event, frozen=True, tag="setpoints.signed"):
+    role: str
+    values: JsonObject  # all that outrank the role's own
+    pinned: tuple[str, ...] = ()
+    by: str = ""
+    reason: str = ""
+    set_at: int = 0  # the control version at a person's last change
+    signature: bytes = b""
+
+
+class RuleSigned(_Event, frozen=True, tag="rule.signed"):
+    role: str
+    id: str
+    rule: JsonObject | None  # None: it is withdrawn
+    by: str
+    decision: str = ""  # the approval of its proposal
+    signature: bytes = b""
+
+
+class PolicySigned(_Event, frozen=True, tag="policy.signed"):
+    artifact: str | None  # the user's own Rego, built
+    by: str
+    signature: bytes = b""
+
+
+class EvidenceSigned(_Event, frozen=True, tag="evidence.signed"):
+    agent: str
+    findings: tuple[Finding, ...]  # all that stand
+    enforced: bool
+    by: str
+    signature: bytes = b""
+
+
+class AgentMoved(_Event, frozen=True, tag="agent.moved"):
+    """An agent's whole place on the ladder."""
+
+    agent: str
+    level: int = 0
+    by: str = ""
+    reason: str = ""
+    at: float = 0
+    generation: int = 0
+    isolated: bool = False
+    nudge: str = ""
+    cleared_at: int = 0  # the control version up to which a process of its is too old
+    vouched_at: int = 0  # and that at which a person last called it healthy
+    behaviour: JsonObject | None = None  # of the last good role
+    role_version: int = 0  # in whose place that stands
+    successor: str = ""
+    signature: bytes = b""
 
 
 class AgentStarted(_Event, frozen=True, tag="agent.started"):
@@ -390,7 +453,13 @@ ControlEvent = (
     CollectiveCreated
     | KeyRegistered
     | Configured
+    | KeyRotated
     | RoleSigned
+    | SetpointsSigned
+    | RuleSigned
+    | PolicySigned
+    | EvidenceSigned
+    | AgentMoved
     | AgentStarted
     | StopChanged
     | PauseChanged

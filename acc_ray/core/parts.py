@@ -12,7 +12,7 @@ Ending = Literal["completed", "failed", "blocked", "cancelled"]
 State = Literal["accepted", "running", "waiting"] | Ending
 ENDED = get_args(Ending)
 Outcome = Literal["ok", "error", "invalid", "repeated", "planned", "denied", "rejected", "expired"]
-DecisionKind = Literal["approval", "in_doubt"]
+DecisionKind = Literal["approval", "in_doubt", "proposal"]
 Grade = Literal["GOOD", "PARTIAL", "NEEDS_REVISE", "BAD"]
 Answer = Literal["approved", "rejected", "expired", "cancelled", "voided", "retry", "done", "fail"]
 
@@ -29,6 +29,7 @@ class Ruling(Value, frozen=True):
     at: float
     control: int
     error: str = ""
+    upfront: int = 0  # the tokens of the prompt, where they are paid for before the call
 
 
 class Usage(Value, frozen=True):
@@ -162,3 +163,12 @@ class Hit(Value, frozen=True):
     id: int
     kind: str
     score: float
+
+
+class Finding(Value, frozen=True):
+    """What a monitor of the kernel saw an agent's pod do."""
+
+    source: str
+    hook: str  # execve, openat or connect
+    target: str  # a program, a path or an address
+    rule: str = ""  # that it breaks

@@ -1,6 +1,7 @@
 """Roles: as users declare them, and as the arbiter pins and signs them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -18,6 +19,8 @@ from acc_ray.core.values import JsonObject, digest_of
 
 MODES = ("PLAN", "ASK_PERMISSIONS", "ACCEPT_EDITS", "AUTO")
 DEFAULT_AGREEMENT = 0.97
+MAX_REPLICAS = 100
+BENCHED = 9  # among `levels`: the agent takes no work
 RUN_PLAN = "run_plan"
 SPAWN, UPDATE = PROPOSALS = ("propose_spawn", "propose_role_update")
 EVERY_ROLE, ANY_ROLE = "*", "auto"
@@ -70,6 +73,10 @@ class Setpoints(Spec):
     peer_timeout_s: Annotated[float, Field(gt=0, le=10**8)] = 30
     peer_expiry_s: Annotated[float, Field(gt=0, le=10**8)] = 7 * 86_400
     max_queued: Annotated[int, Field(ge=1, le=10**8)] = 100_000
+    max_level: Annotated[int, Field(ge=0, le=5)] = 5  # of the ladder, for the arbiter's own moves
+    ladder_dwell_s: Annotated[float, Field(ge=0, le=10**7)] = 60
+    max_generation: Annotated[int, Field(ge=0, le=1000)] = 10
+    tune_every: Annotated[int, Field(ge=10, le=10**6)] = 100  # tasks
 
 
 class Sandbox(Spec):
@@ -165,7 +172,9 @@ class _Behaviour(Spec):
     reviewer: str | None = None
     max_iterations: Annotated[int, Field(ge=1, le=20)] = 3
     proposes: bool = False
-    replicas: Annotated[int, Field(ge=0, le=100)] = 1
+    tuned: bool = False
+    pinned: Annotated[Sequence[str], NAMES] = ()  # setpoints that the tuner leaves alone
+    replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 1
     min_replicas: Annotated[int, Field(ge=0, le=100)] = 0
     idle_timeout_s: Annotated[float, Field(gt=0)] = 600
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
@@ -192,6 +201,10 @@ class PinnedRole(_Behaviour):
     agent_models: tuple[tuple[Model, ...], ...] = ()
     mcps: tuple[McpServer, ...] = ()
     peers: tuple[str, ...] = ()  # the roles that its proposals may name
+    # These three are not signed with it, but follow from the rest of the control state.
+    successors: Annotated[dict[str, str], Field(exclude=True)] = {}  # of retired agents  # noqa: RUF012
+    levels: Annotated[dict[str, int], Field(exclude=True)] = {}  # of the agents that are not healthy  # noqa: RUF012
+    has_policy: Annotated[bool, Field(exclude=True)] = False
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -201,6 +214,9 @@ class PinnedRole(_Behaviour):
         for name in (*self.require, *(rule.tool for rule in self.rules if rule.tool)):
             if name not in self.tool_named:
                 raise ValueError(f"it has no tool {name!r}. {suggest(name, self.tool_named)}")
+        for name in self.pinned:
+            if name not in Setpoints.model_fields:
+                raise ValueError(f"pinned names no setpoint {name!r}. {suggest(name, Setpoints.model_fields)}")
         for rule in self.rules:
             problems = [rule.mismatch(schema) for schema in self._subjects(rule).values()]
             if all(problems):
@@ -238,7 +254,7 @@ class PinnedRole(_Behaviour):
     @cached_property
     def ruled(self) -> frozenset[str]:
         """Which of tool, input and output have a rule."""
-        return frozenset(rule.on for rule in self.rules)
+        return frozenset(("tool", "input", "output") if self.has_policy else (rule.on for rule in self.rules))
 
     @cached_property
     def rules_read_pii(self) -> bool:
@@ -283,7 +299,26 @@ class PinnedRole(_Behaviour):
 
     @property
     def agent_ids(self) -> list[str]:
-        return [f"{self.name}-{number}" for number in range(1, self.replicas + 1)]
+        ids = [f"{self.name}-{number}" for number in range(1, self.replicas + 1)]
+        while not self.successors.keys().isdisjoint(ids):
+            ids = [self.successors.get(id, id) for id in ids]
+        return ids
+
+    @property
+    def working_ids(self) -> list[str]:
+        return [id for id in self.agent_ids if self.levels.get(id) != BENCHED]
+
+    def with_rules(self, rules: Iterable[Rule]) -> Self:
+        """But for those that do not fit it, such as on a tool that it no longer has."""
+        role = self
+        for rule in rules:
+            with suppress(BadInput):
+                role = role.but(rules=[*role.rules, rule])
+                # A plan must not be a way around a rule on handing work on.
+                tools = (role.tool_named[name] for name in role.subjects_of(rule) if rule.on == "tool")
+                if any(tool.to and tool.name != RUN_PLAN for tool in tools):
+                    role = role.but(rules=[*role.rules, Rule(f"{rule.id[:59]}.plan", tool=RUN_PLAN, then="ask")])
+        return role
 
     @property
     def code(self) -> list[Code]:

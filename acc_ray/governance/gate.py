@@ -1,10 +1,12 @@
 """The gate: (action, task) -> allow, ask or deny, with the rules that said so."""
 
 import asyncio
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import SPENT, share_of
@@ -15,9 +17,11 @@ from acc_ray.core.hosts import is_listed
 from acc_ray.core.roles import READ_RESULT, RUN_PLAN, PinnedRole
 from acc_ray.core.task import TaskState, cost
 from acc_ray.core.values import JsonObject
-from acc_ray.governance.wasm import Instance, Policy
+from acc_ray.governance.wasm import USERS_ENTRY, Instance, Policy
+from acc_ray.journal.journal import Journal
 
 STOP, PLAN, ERROR = "A-stop", "A-plan", "A-error"
+USERS = "U-"
 
 _MEANINGS = {
     "A-input": "the gate's input was malformed",
@@ -33,6 +37,8 @@ _MEANINGS = {
     "A-cycle": "that role has already worked on this task",
     "A-hops": "the work has been handed on as often as max_hops allows",
     SPENT: "its share of the task tree's budget does not cover this call",
+    "K-001": "runtime evidence shows a program that may not run in the agent's pod",
+    "K-002": "runtime evidence shows that a process's memory was opened in the agent's pod",
     "B-timeout": "the step's time is up",
     "B-steps": "the budget of steps is spent",
     "B-tokens": "the budget of tokens is spent",
@@ -56,6 +62,8 @@ class GateInput(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     timeout: int | None = None
     cycle: bool | None = None  # these two for a call that hands work on
     hops: int | None = None
+    upfront: int = 0
+    principal: str | None = None  # only a user's own policy reads it
 
 
 class _Decision(msgspec.Struct, gc=False):
@@ -67,16 +75,32 @@ class _Found(msgspec.Struct, gc=False):
     result: _Decision
 
 
+class _Wishes(msgspec.Struct, gc=False):
+    deny: list[str]
+    ask: list[str]
+
+
+class _FoundWishes(msgspec.Struct, gc=False):
+    result: _Wishes
+
+
+_decode_wishes = msgspec.json.Decoder(tuple[_FoundWishes]).decode_lines
 _decode = msgspec.json.Decoder(tuple[_Found]).decode_lines  # exactly one well-typed result each, or an error
 
 
 class Gate:
     """For one role at one control version."""
 
-    def __init__(self, policy: Policy, role: PinnedRole, control: Control) -> None:
-        self._policy, self._version = policy, control.version
-        self._data = gate_data(role, stopped=control.stop is not None)
+    def __init__(
+        self, policy: Policy, role: PinnedRole, control: Control, agent: str = "", users: Policy | None = None
+    ) -> None:
+        self._policy, self._users, self._version = policy, users, control.version
+        self.data = gate_data(role, stopped=control.stop is not None)
+        if evidence := control.evidence.get(agent):
+            findings = msgspec.to_builtins(evidence.findings)
+            self.data["evidence"] = {"findings": findings, "enforced": control.broken_by(agent) * evidence.enforced}
         self._instance: Instance | None = None
+        self._users_instance: Instance | None = None
         self._queue: list[tuple[GateInput, asyncio.Future[ev.Ruling]]] = []
 
     def decide(self, given: GateInput) -> asyncio.Future[ev.Ruling]:
@@ -89,14 +113,22 @@ class Gate:
 
     def decide_all(self, inputs: Sequence[GateInput]) -> list[ev.Ruling]:
         try:
-            self._instance = self._instance or Instance(self._policy, self._data)
+            self._instance = self._instance or Instance(self._policy, self.data)
             results = _decode(self._instance.evaluate("acc/decision", inputs))
-            return [
-                ev.Ruling(found.result.verdict, found.result.rules, given.now / 1000, self._version)
+            rulings = [
+                ev.Ruling(found.result.verdict, found.result.rules, given.now / 1000, self._version, "", given.upfront)
                 for given, (found,) in zip(inputs, results, strict=True)
             ]
+            if self._users is None:
+                return rulings
+            self._users_instance = self._users_instance or Instance(self._users, self.data)
+            wishes = _decode_wishes(self._users_instance.evaluate(USERS_ENTRY, inputs))
+            return [
+                _narrowed(ruling, given, found.result)
+                for ruling, given, (found,) in zip(rulings, inputs, wishes, strict=True)
+            ]
         except Exception as error:  # noqa: BLE001 - any error is a denial, and the ruling is journaled
-            self._instance = None
+            self._instance = self._users_instance = None
             if len(inputs) > 1:  # of the input that caused it, and of no other
                 return [self.decide_all([given])[0] for given in inputs]
             return [
@@ -108,6 +140,23 @@ class Gate:
         for (_, waiting), ruling in zip(queue, self.decide_all([given for given, _ in queue]), strict=True):
             if not waiting.cancelled():
                 waiting.set_result(ruling)
+
+
+def _narrowed(ruling: ev.Ruling, given: GateInput, wishes: _Wishes) -> ev.Ruling:
+    """The user's policy has no way to say allow, and so none to weaken the constitution."""
+    if ruling.verdict == "deny" or not (wishes.deny or wishes.ask):
+        return ruling
+    ids = tuple(sorted(USERS + re.sub(r"[^\w.-]", "_", id[:62]) for id in wishes.deny or wishes.ask))
+    if wishes.deny:
+        return replace(ruling, verdict="deny", rule_ids=ids)
+    return replace(ruling, verdict="allow" if given.approved else "ask", rule_ids=(*ruling.rule_ids, *ids))
+
+
+def users_policy(journal: Journal, control: Control) -> Policy | None:
+    return _loaded(journal.artifact(digest), journal.home.path / "cache") if (digest := control.users_policy) else None
+
+
+_loaded = lru_cache(4)(Policy.of)
 
 
 def gate_input(
@@ -131,6 +180,8 @@ def gate_input(
         int(timeout * 1000) if timeout else None,
         not {*task.path}.isdisjoint(_roles_in(role, action)) if hands_on else None,
         task.hops(role.setpoints.max_hops) if hands_on else None,
+        upfront,
+        task.request.principal if role.has_policy else None,
     )
 
 
@@ -164,6 +215,7 @@ def gate_data(role: PinnedRole, stopped: bool) -> JsonObject:
     return {
         "stopped": stopped,
         "role": {
+            "name": role.name,
             "mode": role.mode,
             "tools": tools | {READ_RESULT: {"effect": "read", "risk": "low", "network": False}},
             "budget": {"steps": budget.steps, "tokens": budget.tokens, "millis": int(budget.seconds * 1000)},

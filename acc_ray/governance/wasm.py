@@ -18,6 +18,7 @@ from acc_ray.journal.home import write_private
 from acc_ray.shipped import SHIPPED
 
 CONSTITUTION = SHIPPED / "policies" / "constitution.wasm"
+USERS_ENTRY = "acc/entry/decision"
 PAGE_BYTES = 65_536
 MAX_MEMORY_BYTES = 512 * 2**20
 FUEL = 5 * 10**9  # a few seconds at most
@@ -74,28 +75,39 @@ class Policy:
 
     @classmethod
     def load(cls, cache: Path | None = None) -> "Policy":
-        """Compiling takes half a second, so the result is kept in `cache`, which must be as private as the keys."""
-        config = wasmtime.Config()
-        config.consume_fuel = True
-        config.parallel_compilation = False  # its threads would stay, with their memory
-        engine = wasmtime.Engine(config)
         try:
-            wasm = CONSTITUTION.read_bytes()
-            digest = sha256(wasm).hexdigest()
-            module = _cached(engine, wasm, cache / f"{digest}.cwasm") if cache else wasmtime.Module(engine, wasm)
-        except (OSError, wasmtime.WasmtimeError) as error:
+            return cls.of(CONSTITUTION.read_bytes(), cache)
+        except (OSError, PolicyError) as error:
             raise PolicyError(
                 f"The constitution {CONSTITUTION} cannot be loaded, and nothing runs without it. "
                 f"Reinstall acc-ray. ({error})"
             ) from None
+
+    @classmethod
+    def of(cls, wasm: bytes, cache: Path | None = None) -> "Policy":
+        """Compiling takes half a second, so the result is kept in `cache`, which must be as private as the keys."""
+        config = wasmtime.Config()
+        config.consume_fuel = True
+        config.parallel_compilation = False  # its threads would stay, with their memory
+        engine, digest = wasmtime.Engine(config), sha256(wasm).hexdigest()
+        try:
+            module = _cached(engine, wasm, cache / f"{digest}.cwasm") if cache else wasmtime.Module(engine, wasm)
+        except wasmtime.WasmtimeError as error:
+            raise PolicyError(f"It is no policy in WASM: {str(error).splitlines()[0]}") from None
         return cls(digest, engine, module, wasmtime.Module(engine, _SHIM))
+
+
+def kept_as(digest: str) -> str:
+    """The file beside the journal that holds a constitution, by which its decisions are checked in later releases."""
+    return f"constitution-{digest}.wasm"
 
 
 def _cached(engine: wasmtime.Engine, wasm: bytes, path: Path) -> wasmtime.Module:
     with suppress(OSError, wasmtime.WasmtimeError):  # absent, or built by another release or for another processor
         return wasmtime.Module.deserialize(engine, path.read_bytes())
     module = wasmtime.Module(engine, wasm)
-    write_private(path, bytes(module.serialize()))
+    with suppress(OSError):  # a reader may have no home
+        write_private(path, bytes(module.serialize()))
     return module
 
 
@@ -112,8 +124,10 @@ class Instance:
         linker.define_unknown_imports_as_traps(policy.module)
         self._exports: Any = linker.instantiate(store, policy.module).exports(store)
         if builtins := self._dump(self._call("builtins")):
-            raise PolicyError(f"The policy needs built-ins that this host lacks: {', '.join(builtins)}.")
-        self._entry_points: dict[str, int] = self._dump(self._call("entrypoints"))
+            raise PolicyError(
+                f"The policy needs built-ins that this host lacks: {', '.join(builtins)}. Do without them."
+            )
+        self.entry_points: dict[str, int] = self._dump(self._call("entrypoints"))
         document = self._parse(data)
         self._block = (self._call("opa_heap_ptr_get") + 7) & -8
         constant = wasmtime.GlobalType(wasmtime.ValType.i32(), False)
@@ -133,7 +147,7 @@ class Instance:
             if end + PAGE_BYTES > len(self._view):
                 self._memory.grow(self._store, len(lines) // PAGE_BYTES + 2)
                 self._view = self._look()
-            _BLOCK.pack_into(self._view, self._block, self._entry_points[entry_point], end)
+            _BLOCK.pack_into(self._view, self._block, self.entry_points[entry_point], end)
             self._view[start:end] = lines
             self._store.set_fuel(FUEL)
             self._run(self._store)

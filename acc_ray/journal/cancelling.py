@@ -12,6 +12,6 @@ def cancellations(journal: Journal, rows: Sequence[TaskRow], by: str) -> list[Wr
     """For those that need one. Each closes its task's approvals, and is refused if one was answered meanwhile."""
     closed: dict[str, list[ev.Event]] = {row.id: [] for row in rows if row.ended_at is None and not row.cancel}
     for decision in journal.open_decisions() if closed else ():
-        if decision.task in closed and decision.type == "approval":
+        if decision.task in closed and decision.type != "in_doubt":
             closed[decision.task].append(ev.DecisionAnswered(decision.id, "cancelled", by))
     return [Write(task_id, [ev.CancelRequested(by), *answers]) for task_id, answers in closed.items()]

@@ -1,7 +1,7 @@
 """A commit: many writes, one transaction, one signature."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import astuple
@@ -59,8 +59,9 @@ class Receipt:
     hash: bytes
 
 
-def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Receipt:
+def commit(db: Connection, key_at: Callable[[int], Key], writes: Sequence[Write], now: float) -> Receipt:
     tables = _load(db, writes)
+    key = key_at(tables.head.control)
     if tables.head.format == MOVED:
         raise JournalError("The journal has moved to another engine, and nothing was written. Connect again.")
     tasks_before, decisions_before = dict(tables.tasks), dict(tables.decisions)
@@ -78,7 +79,7 @@ def commit(db: Connection, key: Key, writes: Sequence[Write], now: float) -> Rec
             rows.append([seq, now, kind, write.task_id, key.name, digest, link, None, salt, body])
             if type(event) is ev.Forgotten:
                 erase(db, event)
-        for content in write.artifacts:
+        for content in write.artifacts if write.events else ():
             row = [chain.artifact_digest(content), content]
             db.query("INSERT INTO artifacts VALUES (?, ?) ON CONFLICT (digest) DO NOTHING", row)
         for digest_of_erased in write.erased:

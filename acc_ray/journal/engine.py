@@ -31,6 +31,7 @@ class Engine(Protocol):
     """One connection that reads and one that writes, so that a read never waits for a commit."""
 
     TYPES: ClassVar[dict[str, str]]  # of the schema's columns
+    BODY_HOLDS: ClassVar[str]
     location: str  # how to find it again, without any password
     lost_at: float  # when the database was last out of reach, by the monotonic clock
 

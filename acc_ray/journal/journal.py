@@ -35,6 +35,7 @@ class Journal:
     def __init__(self, home: Home) -> None:
         self.home, self.db = home, _engine_of(home)
         self.vault = Vault(home, self.db)
+        self._rotated: dict[str, tuple[int, Key | None]] = {}  # as of a control version
 
     @classmethod
     def exists(cls, home: Home) -> bool:
@@ -113,7 +114,7 @@ class Journal:
         ]
         with self.db.transaction() as db:
             self.create_tables(db, Head())
-            commit(db, key, [Write(None, events)], time.time())
+            commit(db, lambda _: key, [Write(None, events)], time.time())
 
     def close(self) -> None:
         self.db.close()
@@ -122,11 +123,23 @@ class Journal:
         """After a JournalError nothing was written, so the same writes can be tried again."""
         try:
             with self.db.transaction(patient) as db:
-                receipt = commit(db, key, writes, time.time())
+                receipt = commit(db, lambda version: self._rotated_key(key.name, version) or key, writes, time.time())
         except CommitUnheard:
             if not self._has_landed(receipt):
                 raise
         return receipt
+
+    def key(self, name: str, create: bool = False) -> Key:
+        """The one in force."""
+        return self._rotated_key(name, self.head().control) or self.vault.key(name, create)
+
+    def _rotated_key(self, name: str, version: int) -> Key | None:
+        """So a process goes over to a new key with its next commit, and needs no restart."""
+        if self._rotated.get(name, (0,))[0] != version:
+            records = self._records("WHERE seq IN (SELECT seq FROM control WHERE id = ?)", [f"key.rotated/{name}"])
+            keys = (self.vault.rotated(name, r.body.public_key) for r in records if isinstance(r.body, ev.KeyRotated))
+            self._rotated[name] = version, next(keys, None)
+        return self._rotated[name][1]
 
     def _has_landed(self, receipt: Receipt) -> bool:
         """Asked under the writers' lock, by when the lost transaction has ended one way or the other."""
@@ -345,6 +358,30 @@ class Journal:
         where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != '' AND ended_at = at"
         return self.db.query(f"{sql} WHERE {where}", [after, until])
 
+    def ended_between(self, after: int, until: int) -> list[Row]:
+        """Event, id, agent, state and reason."""
+        sql = "SELECT events.seq, task, writer, state, reason FROM events JOIN tasks ON tasks.id = events.task"
+        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND ended_at = at"
+        return self.db.query(f"{sql} WHERE {where} ORDER BY events.seq", [after, until])
+
+    def completed(self, role: str, after: int, until: int, limit: int, newest: bool = False) -> list[Row]:
+        """Event, id and agent."""
+        sql = "SELECT events.seq, task, writer FROM events CROSS JOIN tasks WHERE tasks.id = events.task"
+        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role = ? AND state = 'completed'"
+        return self.db.query(
+            f"{sql} AND {where} ORDER BY events.seq {'DESC' * newest} LIMIT ?", [after, until, role, limit]
+        )
+
+    def refusals(self, after: int, until: int) -> list[Row]:
+        """Event and task of each call that was denied, rejected or turned down as a repeat."""
+        outcomes = [f'"outcome":"{outcome}"'.encode() for outcome in ("denied", "rejected", "repeated")]
+        where = f"seq > ? AND seq <= ? AND kind = 'tool.finished' AND ({' OR '.join([self.db.BODY_HOLDS] * 3)})"
+        return self.db.query(f"SELECT seq, task FROM events WHERE {where}", [after, until, *outcomes])
+
+    def signatures(self, after: int, until: int, limit: int) -> list[Row]:
+        sql = "SELECT seq, writer, hash, signature FROM events WHERE seq > ? AND seq <= ? AND signature IS NOT NULL"
+        return self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", [after, until, limit])
+
     def ending_events(self, after: int, until: int) -> list[Row]:
         sql = "SELECT seq, task FROM events WHERE seq > ? AND seq <= ? AND kind = 'task.ended' ORDER BY seq"
         return self.db.query(sql, [after, until])
@@ -379,6 +416,9 @@ class Journal:
         if not (rows := self.db.query("SELECT * FROM decisions WHERE id = ?", [decision_id])):
             raise NotFound(f"There is no decision {decision_id!r}. `acc oversight pending` lists the open ones.")
         return DecisionRow(*rows[0])
+
+    def proposals(self) -> list[DecisionRow]:
+        return [DecisionRow(*row) for row in self.db.query("SELECT * FROM decisions WHERE type = 'proposal'")]
 
     def open_decisions(self) -> list[DecisionRow]:
         return [DecisionRow(*row) for row in self.db.query("SELECT * FROM decisions WHERE answer IS NULL ORDER BY seq")]

@@ -31,9 +31,12 @@ class Leases:
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
 
+    def all(self) -> list[Lease]:
+        return [Lease(*row) for row in self._db.query("SELECT * FROM leases")]
+
     def live(self) -> dict[str, Lease]:
         """Nobody can renew while the database is away, so for a moment after that none counts as run out."""
-        leases = [Lease(*row) for row in self._db.query("SELECT * FROM leases")]
+        leases = self.all()
         now = time.time() if time.monotonic() > self._db.lost_at + LEASE_SECONDS / 3 else 0
         return {lease.id: lease for lease in leases if lease.expires_at > now}
 

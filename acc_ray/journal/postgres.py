@@ -73,6 +73,7 @@ class Connection(engine.Connection):
 
 class Postgres:
     TYPES: ClassVar = {"seq": "BIGINT", "bytes": "BYTEA", "text": 'TEXT COLLATE "C"'}
+    BODY_HOLDS: ClassVar = Connection.BODY_HOLDS
 
     def __init__(self, database: Database) -> None:
         try:

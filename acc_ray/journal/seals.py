@@ -5,8 +5,9 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, JournalDamaged
-from acc_ray.core.keys import Key, is_signed
+from acc_ray.core.keys import ARBITER, Key, is_signed
 from acc_ray.core.values import digest_of
 from acc_ray.journal.journal import Journal
 
@@ -44,11 +45,11 @@ class Seal(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
-    def problem(self, journal: Journal, collective: str, public_key: str) -> str | None:
+    def problem(self, journal: Journal, control: Control) -> str | None:
         """How the journal contradicts this seal, if it does."""
-        if (self.collective, self.public_key) != (collective, public_key):
+        if self.collective != control.uuid or self.public_key not in control.keys_of(ARBITER):
             return "the seal belongs to another collective or key"
-        if not is_signed(public_key, self._message(), self.signature):
+        if not is_signed(self.public_key, self._message(), self.signature):
             return "the seal's signature is wrong"
         if (found := journal.hash_at(self.seq)) is None:
             return f"the tail was cut: a seal covers events up to {self.seq}"

@@ -16,7 +16,7 @@ from acc_ray.journal import engine
 from acc_ray.journal.engine import Row
 from acc_ray.journal.home import open_private, write_private
 
-_FILES = ("keys/*.key", "seal.json", "traces.cursor")
+_FILES = ("keys/*.key", "seal.json", "traces.cursor", "constitution-*.wasm")
 
 
 class Connection(engine.Connection):
@@ -53,6 +53,7 @@ class Connection(engine.Connection):
 
 class Sqlite:
     TYPES: ClassVar = {"seq": "INTEGER", "bytes": "BLOB", "text": "TEXT"}  # only INTEGER makes a primary key the row id
+    BODY_HOLDS: ClassVar = Connection.BODY_HOLDS
     lost_at = -math.inf
 
     def __init__(self, path: Path) -> None:

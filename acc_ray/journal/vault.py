@@ -23,6 +23,16 @@ class Vault:
     def key(self, name: str, create: bool = False) -> Key:
         return Key(name, Ed25519PrivateKey.from_private_bytes(self.secret(name, create)))
 
+    def new_key(self, name: str) -> str:
+        """Returns its public half. It is kept beside the old one, and counts only once the journal names it."""
+        public = Key(name, Ed25519PrivateKey.from_private_bytes(secret := os.urandom(KEY_BYTES))).public
+        self.secret(ARBITER)
+        self.keep(f"{name}.{public[:16]}", secret, replace=False)
+        return public
+
+    def rotated(self, name: str, public: str) -> Key:
+        return Key(name, self.key(f"{name}.{public[:16]}").secret)
+
     def secret(self, name: str, create: bool = False) -> bytes:
         if create and self._db.read_file(_file(name)) is None:
             if name != ARBITER:

@@ -6,10 +6,13 @@ from msgspec.structs import replace
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
-from acc_ray.core.memories import Memory, Query, about
+from acc_ray.core.memories import MAX_ABOUT_CHARS, Memory, Query, about
+from acc_ray.core.pii import redact
 from acc_ray.core.reviews import REVIEW
+from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import Json, as_text
+from acc_ray.governance import secrets
 from acc_ray.journal.journal import Journal
 
 SHOWN_CHARS = 600
@@ -105,3 +108,9 @@ def right_answer(task: TaskState) -> tuple[Json, ...]:
 
 def clipped(value: Json, most: int = SHOWN_CHARS) -> str:
     return text if len(text := as_text(value)) <= most else text[:most] + "…"
+
+
+def fit_to_embed(role: PinnedRole | None, text: str) -> str:
+    """An embedder is a model too, and reads no more than the role's own."""
+    text = secrets.mask(text[:MAX_ABOUT_CHARS])
+    return redact(text, role.pii.kinds) if role and role.pii.input == "redact" else text

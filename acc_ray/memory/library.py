@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.answers import is_among
 from acc_ray.core.keys import ARBITER
-from acc_ray.core.memories import MAX_ABOUT_CHARS, Findings, Memory, Query, about
-from acc_ray.core.pii import redact
+from acc_ray.core.memories import Findings, Memory, Query, about
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.governance import secrets
@@ -177,9 +176,7 @@ class Library:
         return self._catalog.put(memory, self._to_embed(memory.role, memory.about or memory.text))
 
     def _to_embed(self, role: str, text: str) -> str:
-        """An embedder is a model too, and reads no more than the role's own."""
-        pii, text = role in self._roles and self._roles[role].pii, secrets.mask(text[:MAX_ABOUT_CHARS])
-        return redact(text, pii.kinds) if pii and pii.input == "redact" else text
+        return entries.fit_to_embed(self._roles.get(role), text)
 
     def _remembers(self, role: str) -> bool:
         return role in self._roles and self._roles[role].memory

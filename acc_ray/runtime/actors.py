@@ -24,14 +24,16 @@ from acc_ray.core.peers import BRIDGE
 from acc_ray.core.prompts import Backend, OnText, Prompt, Reply
 from acc_ray.core.values import JsonObject
 from acc_ray.journal.journal import Journal
-from acc_ray.runtime.arbiter import Arbiter, Deployment
+from acc_ray.journal.leases import Lease
+from acc_ray.runtime.arbiter import Arbiter
 from acc_ray.runtime.cluster import call_by_name
+from acc_ray.runtime.deployment import Deployment
 from acc_ray.runtime.logs import log_to_home
 from acc_ray.runtime.observer import Observer, RoleMetrics
-from acc_ray.runtime.presence import Presence, Site
+from acc_ray.runtime.presence import Presence, Site, end_if_frozen
 from acc_ray.runtime.roster import Member, model_member
 
-START_TIMEOUT, PEER_TIMEOUT = 180.0, 3.0
+START_TIMEOUT, PEER_TIMEOUT, LOOK_TIMEOUT = 180.0, 3.0, 5.0
 
 
 class _Shell:
@@ -65,6 +67,9 @@ class ArbiterActor(_Shell):
 
     async def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
         return str(self._inner.amend(task_id, tool, args))
+
+    async def drifted(self, scores: dict[str, tuple[int, float]]) -> None:
+        self._inner.drifted(scores)
 
     async def rest(self, agent_id: str) -> None:
         self._inner.rest(agent_id)
@@ -195,6 +200,18 @@ class RayHost:
             async with asyncio.timeout(drain + 15):
                 await self.call(name, "stop", drain)
         self.kill(name)
+
+    async def end_if_frozen(self, lease: Lease) -> bool:
+        """Only its own node can tell a frozen process from a busy one, and Ray's kill needs the process to answer."""
+        if lease.note == ray.get_runtime_context().get_node_id():
+            return end_if_frozen(lease.holder)
+        there = NodeAffinitySchedulingStrategy(lease.note, soft=False)
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(LOOK_TIMEOUT):
+                return bool(
+                    await ray.remote(end_if_frozen).options(num_cpus=0, scheduling_strategy=there).remote(lease.holder)
+                )
+        return False
 
     def kill(self, name: str) -> None:
         with suppress(ValueError):

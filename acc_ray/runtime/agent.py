@@ -20,6 +20,7 @@ from acc_ray.journal.leases import Leases
 from acc_ray.journal.schema import TaskRow
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.desk import Desk, Outfit
+from acc_ray.runtime.dispatch import PROBE_ONE_IN
 from acc_ray.runtime.intake import Notice, Submission
 from acc_ray.runtime.mailbox import Mailbox, Mailboxes
 from acc_ray.runtime.ownership import EFFECT_GRACE, Owned
@@ -36,7 +37,7 @@ class Agent:
     def __init__(self, site: Site, agent_id: str, outfit: Outfit, on_fenced: Callable[[], None]) -> None:
         self._presence = Presence(site, agent_id, on_fenced)
         journal = self._journal = self._presence.journal
-        self._role, key = agent_id.rpartition("-")[0], journal.vault.key(agent_id)
+        self._role, key = agent_id.rpartition("-")[0], journal.key(agent_id)
         if journal.control().keys.get(agent_id) != key.public:
             raise AccError(f"The key of {agent_id} is not the one that the arbiter registered.")
         self._me = self._presence.incarnation
@@ -146,7 +147,7 @@ class Agent:
     async def _run(self, task: TaskState, control: int) -> Result | None:
         self._held[task.id] = owned = Owned(self._desk, task)
         self._desk.refresh(control)
-        await run(owned, lambda: self._leaving or self._suspect not in (None, task.id))
+        await run(owned, lambda: self._leaving or not self._desk.kit.takes_work or self._suspect not in (None, task.id))
         return result_of(owned.task) if owned.task.ended else None
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -160,7 +161,10 @@ class Agent:
             self._wake.set()
 
     def _room(self) -> int:
-        return 0 if self._draining or self._suspect else self._desk.kit.role.max_parallel_tasks - self._taken()
+        kit = self._desk.kit
+        return (
+            0 if self._draining or self._suspect or not kit.takes_work else kit.role.max_parallel_tasks - self._taken()
+        )
 
     def _taken(self) -> int:
         return len(self._held) - len(self._lingering)
@@ -178,6 +182,8 @@ class Agent:
                     owned.tick(now)
                 head = self._journal.head()
                 self._desk.refresh(head.control)
+                if not self._desk.kit.takes_work:
+                    self._interrupt(self._held)
                 if self._suspect or head.control != swept_control or now - swept > SWEEP:
                     swept, swept_control, seen = now, head.control, 0
                     self._sweep(head.control)
@@ -212,9 +218,12 @@ class Agent:
     def _fair_part(self, due: list[TaskRow]) -> list[TaskRow]:
         """Enough to be as busy as its siblings, and whatever they have left lying."""
         live, counts = Leases(self._journal).live(), self._journal.owned_counts(self._role)
-        siblings = [live[id].holder for id in self._desk.kit.role.agent_ids if id in live and id != self._id]
+        role = self._desk.kit.role
+        siblings = [live[id].holder for id in role.working_ids if id in live and id != self._id]
         everything = len(due) + len(self._held) + sum(counts.get(sibling, 0) for sibling in siblings)
         fair, patience = math.ceil(everything / (len(siblings) + 1)) - len(self._held), time.time() - LEFT_LYING
+        if siblings and role.levels.get(self._id, 0) > min(role.levels.get(id, 0) for id in role.working_ids):
+            fair //= PROBE_ONE_IN // 2
         return [row for number, row in enumerate(due) if number < fair or row.created_at < patience]
 
     def _sweep(self, control: int) -> None:

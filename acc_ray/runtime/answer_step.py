@@ -3,13 +3,14 @@
 from acc_ray.core import events as ev
 from acc_ray.core import reviews, steps
 from acc_ray.core.budgets import left_of
+from acc_ray.core.decisions import text_action
 from acc_ray.core.errors import NotFound
 from acc_ray.core.pii import redact_answer
 from acc_ray.core.results import Result
 from acc_ray.core.task import apply
 from acc_ray.core.values import Json
 from acc_ray.runtime import children
-from acc_ray.runtime.clearance import rule_on, text_action, withhold
+from acc_ray.runtime.clearance import rule_on, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
 
@@ -23,7 +24,7 @@ async def deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
     except ValueError as error:
         feedback = f"That answer does not fit the schema: {error}. Reply with the corrected JSON only."
         return await owned.commit([ev.OutputRejected("invalid_output", feedback)])
-    action = text_action(kit, "output", steps.output_subject(task), value)
+    action = text_action(kit.role, "output", steps.output_subject(task), value)
     ruling = await rule_on(kit, task, action)
     if ruling.verdict != "allow":
         return await owned.commit(withhold(kit, task, action, ruling), ruling.control)

@@ -24,7 +24,7 @@ from acc_ray.core.peers import BRIDGE
 from acc_ray.core.results import result_of
 from acc_ray.core.roles import PinnedRole
 from acc_ray.governance import secrets
-from acc_ray.governance.gate import Gate
+from acc_ray.governance.gate import Gate, users_policy
 from acc_ray.governance.wasm import Policy
 from acc_ray.journal.commit import Write
 from acc_ray.journal.writer import Writer
@@ -167,7 +167,8 @@ class Bridge:
     def _warrant(self, name: str) -> _Warrant:
         if name not in self._warrants:
             role = self._control.remote_role(name) if "/" in name else self._control.role(name)
-            self._warrants[name] = _Warrant(self._control, role, Gate(self._policy, role, self._control))
+            gate = Gate(self._policy, role, self._control, users=users_policy(self._journal, self._control))
+            self._warrants[name] = _Warrant(self._control, role, gate)
         return self._warrants[name]
 
     def _host(self, name: str) -> Contact | None:

@@ -8,11 +8,9 @@ from typing import Protocol
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import Action, is_approved
-from acc_ray.core.pii import kinds_in
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.steps import Write, doubt_subject, end
 from acc_ray.core.task import CallState, TaskState
-from acc_ray.core.values import Json, words_of
 from acc_ray.governance.gate import STOP, Gate, gate_input, reasons
 from acc_ray.runtime.presence import is_dead
 
@@ -30,17 +28,6 @@ class Warrant(Protocol):
 
     @property
     def gate(self) -> Gate: ...
-
-
-def text_action(kit: Warrant, kind: str, subject: str, value: Json) -> Action:
-    """The input or the answer, as rules read it."""
-    if kind not in kit.role.ruled:
-        return Action(kind, subject, kind, {})
-    is_plain = kind == "output" and kit.role.output is None
-    args = {"text": value} if is_plain else {"text": words_of(value), "value": value}
-    if kit.role.rules_read_pii:
-        args["pii"] = " ".join(kinds_in(args["text"], kit.role.pii.kinds))
-    return Action(kind, subject, kind, args)
 
 
 def rule_on(kit: Warrant, task: TaskState, action: Action, upfront: int = 0) -> Awaitable[ev.Ruling]:

@@ -15,9 +15,9 @@ from acc_ray.core.errors import CodeUnavailable, JournalDamaged
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
-from acc_ray.core.roles import PinnedRole, bundle_in
+from acc_ray.core.roles import BENCHED, PinnedRole, bundle_in
 from acc_ray.governance import secrets
-from acc_ray.governance.gate import Gate
+from acc_ray.governance.gate import Gate, users_policy
 from acc_ray.governance.scope import hidden_from
 from acc_ray.governance.wasm import Policy
 from acc_ray.journal.journal import Journal
@@ -46,6 +46,7 @@ class Kit:
     gate: Gate
     models: Failover
     loaded: Toolbox | str  # or why the role's code cannot run
+    takes_work: bool
 
     @property
     def toolbox(self) -> Toolbox:
@@ -125,7 +126,8 @@ class Desk:
     def _assemble(self, old: Kit | None) -> Kit:
         control = self.journal.control()
         same_role = old and old.control.roles[self._role] == control.roles[self._role]
-        role = old.role if old and same_role else control.role(self._role)
+        role = control.role_of(self._agent_id)
+        same_role = old and same_role and old.role.setpoints.max_result_chars == role.setpoints.max_result_chars
         secrets.learn(named := control.secret_names())
         if self._outfit.owns_environment:  # before any of the role's code is imported
             secrets.withhold(hidden_from(role, named))
@@ -135,7 +137,16 @@ class Desk:
         chain = role.chain(self._agent_id)
         self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
         models = Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
-        return Kit(control, role, system_text(role), Gate(self._policy, role, control), models, loaded)
+        gate = Gate(self._policy, role, control, self._agent_id, users_policy(self.journal, control))
+        return Kit(
+            control,
+            role,
+            system_text(role),
+            gate,
+            models,
+            loaded,
+            role.levels.get(self._agent_id) != BENCHED and self._agent_id not in role.successors,
+        )
 
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)

@@ -1,5 +1,6 @@
 """Getting a task to its role, and its result back. Clients do it this way, and so do parents."""
 
+import random
 import time
 
 from acc_ray.core.errors import NotRunning
@@ -13,6 +14,7 @@ from acc_ray.runtime.recall import Call
 from acc_ray.runtime.watcher import Watcher
 
 AWAKE_FRESH_FOR = 0.25
+PROBE_ONE_IN = 10
 
 
 class Dispatcher:
@@ -44,10 +46,17 @@ class Dispatcher:
         if self._awake[0] < (now := time.monotonic()):
             self._awake = now + AWAKE_FRESH_FOR, {*Leases(self._journal).live()}
         links = []
-        for agent_id in role.agent_ids:
-            if agent_id in self._awake[1]:
-                if agent_id not in self._links:
-                    self._links[agent_id] = Link(self._call, agent_id)
-                links.append(self._links[agent_id])
+        awake = [agent_id for agent_id in role.working_ids if agent_id in self._awake[1]]
+        for agent_id in _well_enough(role, awake) if role.levels else awake:
+            if agent_id not in self._links:
+                self._links[agent_id] = Link(self._call, agent_id)
+            links.append(self._links[agent_id])
         link = min(links, key=lambda link: link.load, default=None)
         return link if link and link.load < float("inf") else None
+
+
+def _well_enough(role: PinnedRole, agents: list[str]) -> list[str]:
+    """The healthiest. Now and then the others get a task instead, or they could never show that they are better."""
+    best = min((role.levels.get(agent, 0) for agent in agents), default=0)
+    sick = [agent for agent in agents if role.levels.get(agent, 0) > best]
+    return sick if sick and random.randrange(PROBE_ONE_IN) == 0 else [agent for agent in agents if agent not in sick]

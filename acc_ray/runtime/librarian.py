@@ -13,6 +13,7 @@ from acc_ray.core.errors import AccError, ModelError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import MEMORY, Findings, Query
 from acc_ray.governance.secrets import mask
+from acc_ray.memory.drift_watch import DriftWatch
 from acc_ray.memory.habit import Habit
 from acc_ray.memory.library import Library
 from acc_ray.memory.reflex import fit
@@ -22,6 +23,7 @@ from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.recall import Call
 
 INDEX_EVERY, LEARN_EVERY, TIDY_EVERY, NOTES_EVERY = 0.25, 0.25, 2.0, 10.0
+DRIFT_EVERY = 0.5
 log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
@@ -32,9 +34,9 @@ class Librarian:
         self._thread = ThreadPoolExecutor(1, "library")
         self._library: Library | None = None
         self._learning, self._signing = asyncio.Lock(), asyncio.Lock()
-        self._rest_until = 0.0
+        self._rest_until, self._drift = 0.0, DriftWatch(self._presence.journal)
         chores = {self._index: INDEX_EVERY, self._fit_due: LEARN_EVERY, self._sign: LEARN_EVERY}
-        chores |= {self._tidy: TIDY_EVERY, self._consolidate: NOTES_EVERY}
+        chores |= {self._tidy: TIDY_EVERY, self._consolidate: NOTES_EVERY, self._score_drift: DRIFT_EVERY}
         self._loops = [asyncio.create_task(repeat("memory", chore, pause)) for chore, pause in chores.items()]
 
     async def consult(self, queries: Sequence[Query]) -> list[Findings]:
@@ -91,6 +93,14 @@ class Librarian:
     async def _index(self) -> None:
         while await self._with(_index_some):
             pass
+
+    async def _score_drift(self) -> None:
+        began = time.monotonic()
+        scores = await asyncio.to_thread(self._drift.look)
+        spent = time.monotonic() - began
+        if scores:
+            await self._call(ARBITER, "drifted", scores)
+        await asyncio.sleep(min(20 * spent, 5))  # under load it samples, and leaves the embedder to recall
 
     async def _tidy(self) -> None:
         await asyncio.to_thread((await self._with(lambda library: library.vectors)).tidy)

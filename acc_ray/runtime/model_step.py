@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import left_of, share_of
+from acc_ray.core.decisions import text_action
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError, ModelStarting
 from acc_ray.core.images import Image
 from acc_ray.core.memories import Memory
@@ -20,7 +21,7 @@ from acc_ray.core.task import TaskState, apply
 from acc_ray.core.text_calls import recover_calls, take_markers, take_team_markers
 from acc_ray.core.values import as_text
 from acc_ray.governance.secrets import mask
-from acc_ray.runtime.clearance import rule_on, text_action, withhold
+from acc_ray.runtime.clearance import rule_on, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
 from acc_ray.runtime.recall_step import recall, recalled_by
@@ -38,7 +39,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     kit, task = owned.desk.kit, owned.task
     if owned.interrupted or isinstance(kit.loaded, str):
         return
-    action = text_action(kit, "input", "input", task.request.input)
+    action = text_action(kit.role, "input", "input", task.request.input)
     upfront = tokens_in(_prompt(owned, kit, kit.models.chain[0], task, history)) if share_of(task, kit.role) else 0
     ruling = await rule_on(kit, task, action, upfront)
     if ruling.verdict != "allow":

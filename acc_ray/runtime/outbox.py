@@ -13,6 +13,7 @@ from acc_ray.bridge import messages as said
 from acc_ray.bridge.contact import Contact, now
 from acc_ray.core import events as ev
 from acc_ray.core import steps
+from acc_ray.core.decisions import text_action
 from acc_ray.core.errors import AccError, Refused
 from acc_ray.core.peers import EXPIRY, OVERDUE, abandoned, peer_of, taint_of
 from acc_ray.core.task import TaskState, apply
@@ -20,7 +21,7 @@ from acc_ray.governance.secrets import mask, mask_json
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
-from acc_ray.runtime.clearance import Warrant, rule_on, text_action, withhold
+from acc_ray.runtime.clearance import Warrant, rule_on, withhold
 from acc_ray.telemetry.context import Places
 
 WINDOW = 1024  # tasks that a peer has been asked for, and has yet to accept
@@ -204,7 +205,7 @@ class Outbox:
         """Only while the link is up, so the gate has the last word, and until then a cancel needs nobody's leave."""
         task = entry.task
         if not isinstance(events := steps.next_step(task, warrant.role, time.time()), tuple):
-            action = text_action(warrant, "input", "input", task.request.input)
+            action = text_action(warrant.role, "input", "input", task.request.input)
             ruling = await rule_on(warrant, task, action)
             if ruling.verdict != "allow":
                 events = withhold(warrant, task, action, ruling)
@@ -223,7 +224,7 @@ class Outbox:
     async def _deliver(self, entry: Entry, warrant: Warrant, answer: said.Answer) -> None:
         task, ruling = entry.task, None
         if answer.state == "completed":
-            ruling = await rule_on(warrant, task, text_action(warrant, "output", "output", None))
+            ruling = await rule_on(warrant, task, text_action(warrant.role, "output", "output", None))
             if ruling.verdict != "allow":
                 return await self._commit(entry, self._staged(entry, "held"))
         usage = ev.Usage(*(max(amount, 0) for amount in astuple(answer.usage)))

@@ -6,6 +6,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
@@ -71,3 +72,14 @@ def is_dead(incarnation: str) -> bool:
         return host == socket.gethostname() and psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def end_if_frozen(incarnation: str) -> bool:
+    _, host, pid, _ = incarnation.split("/")
+    with suppress(psutil.Error):
+        process = psutil.Process(int(pid))
+        is_actor = host == socket.gethostname() and process.name().startswith("ray::")  # a number can be used again
+        if is_actor and process.status() == psutil.STATUS_STOPPED:
+            process.kill()
+            return True
+    return False

@@ -9,7 +9,7 @@ from typing import Protocol
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.roles import PinnedRole
 from acc_ray.journal.journal import Journal
-from acc_ray.journal.leases import CLUSTER, Leases
+from acc_ray.journal.leases import CLUSTER, Lease, Leases
 from acc_ray.runtime.roster import Member, members_of
 
 TASKS_PER_AGENT = 64  # beyond which one more is woken
@@ -17,7 +17,7 @@ WARM_START = 8  # agents. A collective with no more than these starts them all.
 LOOK_EVERY = 0.5  # for timers and leases, neither of which moves the journal's head
 ASK_AGAIN = 5.0
 PATIENCE = 30.0  # with an actor that has no lease: Ray may be restarting it
-DRAIN = 30.0
+DRAIN, SICK_DRAIN = 30.0, 2.0
 
 
 class Host(Protocol):
@@ -27,6 +27,8 @@ class Host(Protocol):
 
     async def dismiss(self, name: str, drain: float) -> None: ...
 
+    async def end_if_frozen(self, lease: Lease) -> bool: ...
+
 
 class Staff:
     def __init__(self, journal: Journal, host: Host) -> None:
@@ -34,6 +36,7 @@ class Staff:
         self.idle: set[str] = set()  # agents that have offered to sleep
         self._missing: dict[str, tuple[float, float]] = {}  # since when, and when to ask for it again
         self._summoned: set[str] = set()
+        self._outdated: set[str] = set()  # retired, or to be cleared
         self._members: dict[str, Member] = {}
         self._roles: list[PinnedRole] = []
         self._version = self._seen = 0
@@ -63,6 +66,10 @@ class Staff:
             return 0
         self._seen, self._look_at = head.seq, now + LOOK_EVERY
         self._read(head.control)
+        if leaving := self._present() & self._outdated:
+            await self.dismiss(leaving, SICK_DRAIN)
+            self._outdated -= leaving
+            self.summon(leaving)
         awake, began = self._leases.live().keys(), time.monotonic()
         is_full = not self.idle and self._members.keys() <= awake
         needed = agents_needed(self._roles, {} if is_full else self._journal.load(time.time(), head.control), awake)
@@ -82,11 +89,10 @@ class Staff:
     def _read(self, version: int) -> None:
         if version != self._version:
             control = self._journal.control()
-            self._version, self._members, self._roles = (
-                version,
-                members_of(control),
-                [*map(control.role, control.roles)],
-            )
+            self._version, self._members = version, members_of(control)
+            self._roles = [*map(control.role, control.roles)]
+            self._outdated = {id for id, place in control.places.items() if place.successor or control.must_restart(id)}
+            self.summon(place.successor for place in control.places.values() if place.agent in self._present())
 
     def _present(self) -> set[str]:
         return (self._leases.taken() | self._missing.keys()) - {CLUSTER, ARBITER}
@@ -101,6 +107,6 @@ def agents_needed(roles: Sequence[PinnedRole], load: Mapping[str, int], awake: C
     for role in roles:
         count = math.ceil(load.get(role.name, 0) / min(role.max_parallel_tasks, TASKS_PER_AGENT))
         if count or role.min_replicas:
-            kept, others = role.agent_ids[: role.min_replicas], role.agent_ids[role.min_replicas :]
+            kept, others = role.working_ids[: role.min_replicas], role.working_ids[role.min_replicas :]
             needed.update(kept, sorted(others, key=lambda id: id not in awake)[: max(count - len(kept), 0)])
     return needed

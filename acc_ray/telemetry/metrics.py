@@ -3,6 +3,7 @@
 import time
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import get_args
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -96,7 +97,7 @@ class Metrics:
             tasks[role, state, reason] += count
         yield gauge("tasks_open", "Tasks that have not ended.", ("role", "state", "reason"), tasks)
         kinds: dict[Labels, int] = {
-            (kind,): sum(row.type == kind for row in decisions) for kind in ("approval", "in_doubt")
+            (kind,): sum(row.type == kind for row in decisions) for kind in get_args(ev.DecisionKind)
         }
         yield gauge("decisions_open", "Questions that wait for a person.", ("kind",), kinds)
         age = time.time() - journal.record(decisions[0].seq).at if decisions else 0

@@ -27,6 +27,7 @@ from acc_ray.core.peers import BRIDGE, Nats
 from acc_ray.core.prompts import Backend
 from acc_ray.core.roles import Code, Role
 from acc_ray.journal.home import Home
+from acc_ray.journal.leases import Lease
 from acc_ray.models.backends import OpenBackend, embedded_here, open_backend
 from acc_ray.runtime.agent import Agent
 from acc_ray.runtime.arbiter import Arbiter
@@ -142,6 +143,9 @@ class _LocalCrew:
     async def dismiss(self, name: str, drain: float) -> None:
         if actor := self._actors.pop(name, None):
             await actor.stop(drain)
+
+    async def end_if_frozen(self, lease: Lease) -> bool:
+        return False
 
     async def crash(self) -> None:
         agents = {name: self._actors.pop(name) for name, actor in [*self._actors.items()] if isinstance(actor, Agent)}

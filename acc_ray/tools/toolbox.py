@@ -1,13 +1,11 @@
 """A role's code, loaded: it coerces the model's arguments, runs tools and checks outputs."""
 
-import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Protocol
 
-import msgspec
-
 from acc_ray.core import events as ev
+from acc_ray.core.answers import answer_in, json_in
 from acc_ray.core.errors import CodeUnavailable, suggest
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.prompts import RawCall
@@ -25,8 +23,6 @@ from acc_ray.tools.workspace import Workspace
 if TYPE_CHECKING:
     from acc_ray.tools.builtin.documents import Shelves
     from acc_ray.tools.mcp.connection import Connection
-
-_FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 
 class LoadedTool(Protocol):
@@ -141,15 +137,11 @@ class Toolbox:
 
     def parse_output(self, text: str) -> Json:
         """The value that an answer stands for. Raises ValueError with advice for the model."""
-        if (schema := self._role.output) is None:
-            return text
-        text = fenced[1].strip() if (fenced := _FENCED.fullmatch(text.strip())) else text.strip()
-        wants_text = schema.get("type") == "string" or text in schema.get("enum", ())
-        if wants_text and not text.startswith('"'):
-            text = msgspec.json.encode(text).decode()
-        value = parse_json(text)
+        value = answer_in(text, self._role.output)
+        if self._role.output is None:
+            return value
         if self._check_schema:
             self._check_schema(value)
             return value
         assert self._output_class
-        return dump(validate(self._output_class, text))
+        return dump(validate(self._output_class, json_in(text, self._role.output)))

@@ -1,0 +1,73 @@
+"""Scoring the answers of every role with memory, as far as a share of the time allows."""
+
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from acc_ray.core.control import Control
+from acc_ray.core.memories import about
+from acc_ray.core.roles import PinnedRole
+from acc_ray.journal.journal import Journal
+from acc_ray.memory.drift import BASELINE, Drift
+from acc_ray.memory.embedders import open_embedder
+from acc_ray.memory.entries import fit_to_embed
+
+AT_ONCE, CHARS = 32, 500
+
+
+@dataclass
+class _Watched:
+    since: int
+    drift: Drift = field(default_factory=Drift)
+    founders: int = 0  # the last event that was looked at for the baseline
+    places: dict[str, int] = field(default_factory=dict)
+
+
+class DriftWatch:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._control, self._cursor = journal, journal.control(), journal.head().seq
+        self._roles: dict[str, _Watched] = {}
+        self._seen = 0
+
+    def look(self) -> dict[str, tuple[int, float]]:
+        """For each agent that has answered since: the event of its last move on the ladder, and its score."""
+        head, scores = self._journal.head(), dict[str, tuple[int, float]]()
+        if head.seq == self._seen:
+            return scores
+        if head.control != self._control.version:
+            self._control = self._journal.control()
+        control, is_behind = self._control, False
+        for role in (role for role in map(control.role, control.roles) if role.memory and role.setpoints.max_level):
+            since = control.baseline_from(role.name)
+            if role.name not in self._roles or self._roles[role.name].since != since:
+                self._roles[role.name] = _Watched(since, founders=since)
+            watched = self._roles[role.name]
+            if watched.drift.has_baseline:
+                ended = self._journal.completed(role.name, max(self._cursor, watched.founders), head.seq, AT_ONCE, True)
+            else:
+                ended = self._journal.completed(role.name, watched.founders, head.seq, BASELINE)
+                watched.founders = ended[-1][0] if len(ended) == BASELINE else head.seq
+                is_behind |= len(ended) == BASELINE
+            scores |= self._score(control, role, watched, sorted(ended))
+        self._cursor, self._seen = head.seq, 0 if is_behind else head.seq
+        return scores
+
+    def _score(
+        self, control: Control, role: PinnedRole, watched: _Watched, ended: list[tuple[int, str, str]]
+    ) -> dict[str, tuple[int, float]]:
+        tasks = {task.id: task for task in self._journal.tasks([task_id for _, task_id, _ in ended])}
+        scores = {}
+        with closing(open_embedder(control.index.embedder)) as embedder:
+            for seq, task_id, agent in ended:
+                task, place = tasks.get(task_id), control.seqs.get(f"agent.moved/{agent}", 0)
+                if not (task and task.ended and task.ended.source == "model") or (
+                    watched.drift.has_baseline and seq < place
+                ):
+                    continue
+                if watched.places.get(agent) != place:
+                    watched.places[agent] = place
+                    watched.drift.forgive(agent)
+                texts = [fit_to_embed(role, about(each))[:CHARS] for each in (task.request.input, task.ended.output)]
+                watched.drift.see(agent, *embedder.embed(texts))
+                if watched.drift.has_baseline:
+                    scores[agent] = place, watched.drift.score(agent)
+        return scores

@@ -1,0 +1,100 @@
+"""The arbiter's watch over agents: it scores each from the journal, and moves it up and down the ladder."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from acc_ray.core import events as ev
+from acc_ray.core import ladder
+from acc_ray.core.control import Control
+from acc_ray.core.keys import ARBITER, is_signed
+from acc_ray.governance import rogue
+from acc_ray.governance.changes import change, moving
+from acc_ray.governance.proposals import RETIRE_AGENT, propose
+from acc_ray.journal import chain
+from acc_ray.journal.engine import Row
+from acc_ray.journal.journal import Journal
+
+SIGNATURES_AT_ONCE = 16
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.conduct: dict[str, rogue.Conduct] = defaultdict(rogue.Conduct)
+        self._refused: set[str] = set()  # open tasks
+        self._published: dict[str, rogue.Score] | None = None
+
+    def drifted(self, scores: Mapping[str, tuple[int, float]]) -> None:
+        for agent, (since, score) in scores.items():
+            if self.conduct[agent].since == since:
+                self.conduct[agent].drift = score
+
+    def look(self, control: Control, after: int, until: int, ended: Sequence[Row]) -> None:
+        agents = [agent for name in control.roles for agent in control.role(name).agent_ids]
+        for agent in agents:
+            if self.conduct[agent].since != (since := control.seqs.get(f"agent.moved/{agent}", 0)):
+                self.conduct[agent] = rogue.Conduct(since, drift=self.conduct[agent].drift and 0)
+        self._read_conduct(control, after, until, ended)
+        self._check_signatures(control, after, until)
+        scores = {agent: self.conduct[agent].score(control.broken_by(agent)) for agent in agents}
+        for agent, score in scores.items():
+            if score.parts or agent in control.places:
+                self._judge(control, agent, score)
+        if (scores := {agent: score for agent, score in scores.items() if score != rogue.Score()}) != self._published:
+            self._journal.db.write_file(rogue.SCORES, msgspec.json.encode(scores))
+            self._published = scores
+
+    def _read_conduct(self, control: Control, after: int, until: int, ended: Sequence[Row]) -> None:
+        """Only a task in which something was refused is read whole."""
+        self._refused.update(task_id for _, task_id in self._journal.refusals(after, until))
+        troubled = self._refused.intersection(task_id for _, task_id, *_ in ended)
+        self._refused -= troubled
+        troubled |= {task_id for _, task_id, _, _, reason in ended if reason in rogue.FAULTY_ENDINGS}
+        faults = {task.id: rogue.fault_in(task) for task in self._journal.tasks([*troubled])}
+        for seq, task_id, agent, state, _ in ended:
+            is_telling = state == "completed" or faults.get(task_id)  # an outage or a cancel says nothing of the agent
+            if is_telling and seq > self.conduct[agent].since and not control.broken_by(agent):
+                self.conduct[agent].saw(faults.get(task_id))
+
+    def _check_signatures(self, control: Control, after: int, until: int) -> None:
+        """Under load, only the newest. `acc verify` checks them all."""
+        for seq, writer, link, signature in self._journal.signatures(after, until, SIGNATURES_AT_ONCE):
+            if not any(is_signed(key, chain.commit_message(link), signature) for key in control.keys_of(writer)):
+                log.error("Event %d is not signed by %s.", seq, writer)
+                if control.has_agent(writer):
+                    why = f"Event {seq} bears its name and not its signature."
+                    change(self._journal, lambda now: _isolating(now, writer, why))  # noqa: B023
+
+    def _judge(self, control: Control, agent: str, score: rogue.Score) -> None:
+        place, limits = control.place_of(agent), control.role(agent.rpartition("-")[0]).setpoints
+        if place.isolated or (place.level and time.time() - place.at < limits.ladder_dwell_s):
+            return
+        alarms = {part.sign for part in score.parts if part.value >= 1}
+        highest = min(limits.max_level, ladder.NARROWED if alarms == {"drift"} else ladder.RETIRED)
+        if alarms and place.level < highest:
+            is_last = place.level == ladder.CLEARED and place.generation >= limits.max_generation
+            if place.level == ladder.REPROGRAMMED or is_last:
+                summary = f"{agent} is at level {place.level}, and no better. {score} Retire it, for a successor?"
+                propose(self._journal, RETIRE_AGENT, {"agent": agent}, summary, [agent, place.at])
+            else:
+                self._move(place, place.level + 1, str(score))
+        elif place.level and self.conduct[agent].sound >= rogue.CALM_FOR and not score.parts:
+            self._move(place, place.level - 1, f"It did {self.conduct[agent].sound} tasks with a calm score.")
+
+    def _move(self, place: ev.AgentMoved, level: int, why: str) -> None:
+        def unless_moved(control: Control) -> list[ev.Event]:
+            is_same = control.has_agent(place.agent) and control.place_of(place.agent) == place
+            return moving(self._journal, control, place.agent, level, ARBITER, why) if is_same else []
+
+        change(self._journal, unless_moved)
+
+
+def _isolating(control: Control, agent: str, why: str) -> list[ev.Event]:
+    place = control.place_of(agent)
+    return [] if place.isolated else [replace(place, isolated=True, by=ARBITER, reason=why)]
