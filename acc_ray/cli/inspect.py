@@ -62,10 +62,11 @@ def logs(
 def verify(
     seal: Annotated[list[Path] | None, typer.Option(help="Also check against this exported seal.")] = None,
     export_seal: Annotated[Path | None, typer.Option(help="If it verifies, write a seal of its head here.")] = None,
+    policy: Annotated[bool, typer.Option("--policy", help="Also ask the gate of the day about each decision.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check the journal's chain, signatures and seals, offline."""
-    found = acc.verify(seals=seal or ())
+    found = acc.verify(seals=seal or (), policy=policy)
     if found.ok and export_seal:
         acc.connect(attach=False).export_seal(export_seal)
     say_json(found) if as_json else say(str(found))

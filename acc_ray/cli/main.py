@@ -13,6 +13,7 @@ from acc_ray.cli import (
     checkpoints,
     checks,
     demo,
+    governing,
     inference,
     inspect,
     lifecycle,
@@ -22,6 +23,8 @@ from acc_ray.cli import (
     oversight,
     peers,
     plans,
+    policy,
+    roles,
     sessions,
     standing,
     work,
@@ -67,7 +70,7 @@ def _group(name: str, purpose: str, *commands: Callable[..., None], **named: Cal
 
 _add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, sessions.chat)
 _add(app, work.map_file, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
-_add(app, memory.feedback, oversight.stop, oversight.resume, lifecycle.keep)
+_add(app, memory.feedback, oversight.stop, oversight.resume, lifecycle.keep, policy.scan)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lifecycle.node)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
@@ -115,6 +118,13 @@ _group(
 )
 _group("inference", "Serve models on the cluster.", inference.up, inference.status, inference.down, inference.render)
 _group("journal", "Move the journal between SQLite and PostgreSQL.", lifecycle.migrate)
+_group("role", "Check, compare and change roles, live.", roles.lint, roles.list_roles, roles.show, roles.diff, roles.history, roles.infuse, roles.reload, roles.sign, roles.rollback)
+_group("setpoints", "See and change setpoints, live.", governing.get, governing.set_values, governing.pin, governing.reset)
+_group("rules", "See and change rules, live.", governing.list_rules, governing.add, governing.remove)
+_group("policy", "Try changes on history, and add Rego of your own.", policy.replay, policy.explain, policy.build, policy.test, policy.apply)
+_group("agent", "See and steer single agents.", governing.list_agents, governing.nudge, governing.level, governing.isolate)
+_group("evidence", "Take in what monitors of the kernel saw.", governing.ingest, governing.show, governing.clear)
+_group("keys", "Replace keys.", roles.rotate)
 _group("mcp", "Manage MCP servers.", mcp.add, mcp.list_servers, mcp.test, mcp.remove)
 _group("egress", "See where agents may connect.", checks.check)
 _group("secrets", "See which credentials agents get.", checks.scope)

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
+from acc_ray.client.governing import Governing, verified
 from acc_ray.client import oversight, peers
 from acc_ray.client.batch import Batch
 from acc_ray.client.channel import Channel, MapOptions, Options, PlanOptions, handling, operator_name, operator_reason
@@ -31,7 +32,7 @@ from acc_ray.core.roles import Budget
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import checked_name
 from acc_ray.journal.commit import Write
-from acc_ray.journal.home import write_private
+from acc_ray.journal.home import write_named
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.verify import Verification, verify
@@ -42,7 +43,7 @@ from acc_ray.runtime.observer import RoleMetrics
 from acc_ray.runtime.roster import OBSERVER
 
 
-class Collective(Displayed):
+class Collective(Governing, Displayed):
     """From `acc.start` or `acc.connect`. It may be shared among threads and event loops."""
 
     def __init__(self, channel: Channel, created: bool) -> None:
@@ -309,16 +310,13 @@ class Collective(Displayed):
 
         return Feed(tail)
 
-    def verify(self, *seals: StrPath) -> Verification:
+    def verify(self, *seals: StrPath, policy: bool = False) -> Verification:
         """Check the whole journal, against the arbiter's newest seal and any that were exported."""
-        return verify(self._journal, [Path(seal) for seal in seals])
+        return verified(self._journal, seals, policy)
 
     def export_seal(self, path: StrPath) -> None:
         """Sign the journal's head, for keeping somewhere else."""
-        try:
-            write_private(Path(path), Seal.of_head(self._journal, self._journal.key(ARBITER)).encode())
-        except OSError as error:
-            raise BadInput(f"The seal cannot be written to {path}: {error.strerror}.") from None
+        write_named(Path(path), Seal.of_head(self._journal, self._journal.key(ARBITER)).encode())
 
     def tables(self) -> list[Table]:
         return [*self.status().tables(), *self.decisions().tables()]

@@ -7,6 +7,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from acc_ray.client.lint import pin_each
+from acc_ray.governance import rego
 from acc_ray.client.peers import peers_of
 from acc_ray.client.setup import Wishes, amended_roles, check_nats, default_roles, index_for, pin_all, signed_roles
 from acc_ray.client.status import status_of
@@ -51,22 +53,16 @@ def examine(call_models: bool) -> Iterator[Finding]:
         yield Finding("BROKEN", "configuration", str(error))
         return
     roles = dict(signed)
-    declared: list[Role] = []
-    for name in default_roles(project, home):
-        try:
-            declared.append(project.role(name))
-        except AccError as error:
-            yield Finding("BROKEN", f"role {name}", str(error))
-    with suppress(AccError):  # the role that names it is then found broken
-        declared += project.named_by(declared, signed)
-    for role in declared:
-        try:
-            (pinned,) = pin_all(home, [project.completed(role)], project.model(), PortableCode(), project, declared)
-            roles[role.name] = pinned
-            check_patterns(policy, pinned)
-            yield _drift(pinned, signed, role.name in amended_roles(home))
-        except AccError as error:
-            yield Finding("BROKEN", f"role {role.name}", str(error))
+    for name, role in pin_each(project, home, default_roles(project, home), policy).items():
+        if isinstance(role, AccError):
+            yield Finding("BROKEN", f"role {name}", str(role))
+        else:
+            roles[name] = role
+            yield _drift(role, signed, name in amended_roles(home))
+    try:
+        rego.built(project.folder / rego.FOLDER)
+    except AccError as error:
+        yield Finding("BROKEN", "policy", str(error))
     idle = project.without_effect(roles)
     yield Finding("DEGRADED" if "misspelt" in idle else "OK", "configuration", idle or "It loads.")
     active = [role for role in roles.values() if role.replicas]
@@ -100,6 +96,8 @@ def _collective(home: Home, policy: Policy) -> Iterator[Finding]:
         yield Finding("DEGRADED", "home", f"Other users can get into {home.path}. `acc up` makes it private again.")
     if status.running and settings and settings.policy != policy.digest:
         yield Finding("DRIFTED", "constitution", "The agents run another release's. Run `acc down`, then `acc up`.")
+    for agent in (agent for agent in status.agents if agent.level or agent.state == "isolated"):
+        yield Finding("DEGRADED", f"agent {agent.id}", f"It is {agent.state}, at level {agent.level}. {agent.why}")
     if status.stopped:
         yield Finding("DEGRADED", "collective", f"STOP ALL was {status.stopped} `acc resume` lifts it.")
     elif status.nats_problem:

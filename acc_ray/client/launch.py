@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from acc_ray.client.governing import verified
 from acc_ray.client import inference
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
@@ -125,10 +126,15 @@ def connect(
 
 
 def verify(
-    name: str | None = None, *, home: StrPath | None = None, journal: str | None = None, seals: Sequence[StrPath] = ()
+    name: str | None = None,
+    *,
+    home: StrPath | None = None,
+    journal: str | None = None,
+    seals: Sequence[StrPath] = (),
+    policy: bool = False,
 ) -> Verification:
     """Check a collective's journal offline. Unlike `connect`, it gets through a journal that is damaged anywhere."""
-    return verify_journal(Journal.open(Project.load().home(name, home, journal)), [Path(seal) for seal in seals])
+    return verified(Journal.open(Project.load().home(name, home, journal)), seals, policy)
 
 
 def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:

@@ -19,11 +19,16 @@ def read_mapping(path: Path) -> JsonObject:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise BadInput(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
-        found = YAML(typ="safe", pure=True).load(path.read_text(encoding="utf-8-sig"))
+        return mapping_in(path.read_text(encoding="utf-8-sig"), path)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def mapping_in(text: str, path: Path | str) -> JsonObject:
+    try:
+        found = YAML(typ="safe", pure=True).load(text)
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         hint = " Put quotes around a value that starts with *." if "alias" in str(problem) else ""
@@ -77,7 +82,7 @@ def _without_blanks(mapping: dict[Any, Any]) -> JsonObject:
     }
 
 
-def _check_size(path: Path, document: object) -> None:
+def _check_size(path: Path | str, document: object) -> None:
     level, count = [document], 0
     for _ in range(64):
         inner: list[object] = []

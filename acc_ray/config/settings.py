@@ -92,7 +92,7 @@ class Llm(Spec):
 
 class Compliance(Spec):
     unused_keys: ClassVar = keys(
-        "enabled owasp_enforce cat_a_enforce runtime_evidence_enabled "
+        "enabled frameworks owasp_enforce cat_a_enforce runtime_evidence_enabled "
         "cat_a_wasm_path audit_backend audit_file_path audit_kafka_topic audit_kafka_bootstrap audit_retention_days "
         "oversight_risk_threshold injection_distance_threshold evidence_signing_key_env disabled_guardrails"
     )
@@ -100,7 +100,6 @@ class Compliance(Spec):
     oversight_timeout_s: Annotated[float | None, Field(gt=0)] = None
     oversight_headless: bool | None = None
     hipaa_mode: bool = False
-    frameworks: Annotated[tuple[str, ...], NAMES] = ()
     runtime_enforce: bool = False
     runtime_programs: tuple[str, ...] = ()
 

@@ -116,3 +116,11 @@ def write_private(path: Path, content: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def write_named(path: Path, content: bytes) -> None:
+    """A file that a user asked for."""
+    try:
+        write_private(path, content)
+    except OSError as error:
+        raise BadInput(f"{path} cannot be written: {error.strerror}.") from None

@@ -378,6 +378,11 @@ class Journal:
         where = f"seq > ? AND seq <= ? AND kind = 'tool.finished' AND ({' OR '.join([self.db.BODY_HOLDS] * 3)})"
         return self.db.query(f"SELECT seq, task FROM events WHERE {where}", [after, until, *outcomes])
 
+    def count_events(self, kinds: Sequence[str], holding: bytes) -> Row:
+        """And the newest of them."""
+        where = f"kind IN ({marks(len(kinds))}) AND body IS NOT NULL" + f" AND {self.db.BODY_HOLDS}" * bool(holding)
+        return self.db.query(f"SELECT count(*), max(seq) FROM events WHERE {where}", [*kinds, *filter(None, [holding])])[0]
+
     def signatures(self, after: int, until: int, limit: int) -> list[Row]:
         sql = "SELECT seq, writer, hash, signature FROM events WHERE seq > ? AND seq <= ? AND signature IS NOT NULL"
         return self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", [after, until, limit])

@@ -24,7 +24,7 @@ from acc_ray.journal.seals import Seal
 from acc_ray.journal.tables import Tables
 
 _ONLY_WRITER: dict[type, str] = {
-    **dict.fromkeys([ev.KeyRegistered, ev.RoleSigned, ev.Configured, ev.NoteSigned, ev.ReflexSigned], ARBITER),
+    **dict.fromkeys([ev.KeyRegistered, ev.KeyRotated, ev.RoleSigned, ev.Configured, *get_args(Signed)], ARBITER),
     **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
     **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved], OPERATOR),
     **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], BRIDGE),
@@ -38,6 +38,8 @@ class Verification(Displayed):
     sealed: int = 0  # the newest event that a seal vouches for
     first_bad: int | None = None
     problem: str = ""
+    decisions: int | None = None  # that follow from the policy of their day, if that was checked
+    unchecked: int = 0
 
     def __bool__(self) -> bool:
         return self.ok
@@ -46,7 +48,9 @@ class Verification(Displayed):
         if not self.ok:
             return f"The journal does not verify. Event {self.first_bad}: {self.problem}."
         sealed = f"sealed up to {self.sealed}" if self.sealed else "no seal, so a cut tail would not show"
-        return f"The journal verifies: {self.events} events, {sealed}."
+        policy = f" {self.decisions} decisions follow from the policy of their day."
+        policy += f" {self.unchecked} could not be replayed." * bool(self.unchecked)
+        return f"The journal verifies: {self.events} events, {sealed}.{policy if self.decisions is not None else ''}"
 
     def tables(self) -> list[Table]:
         return [Table.of("Verification", {"result": str(self)})]

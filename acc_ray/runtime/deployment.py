@@ -1,5 +1,6 @@
 """What a start or an infusion asks for, and the writes that make it so."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -26,6 +27,10 @@ class Deployment:
     policy: bytes | None = None  # the user's own. None: as it is.
     by: str = ""
     version: int | None = None  # of an update that is not from the files: the one that it must become
+    overrides: bool = False  # an amendment or a rollback, though the files say nothing new
+
+    def overriding(self) -> "Deployment":
+        return dataclasses.replace(self, overrides=True)
 
     def stale_actors(self, control: Control) -> set[str]:
         """Python cannot take back an import."""
@@ -35,7 +40,9 @@ class Deployment:
         for definition in self._changed(control):
             if signed := control.roles.get(name := definition["name"]):
                 old, roots = control.role(name), self.import_roots.get(name, ())
-                is_new = any(code.path and code not in old.code for code in PinnedRole(**definition).code)
+                new = PinnedRole(**definition)
+                is_new = any(code.path and code not in old.code for code in new.code)
+                is_new |= bool(new.workspace) != bool(old.workspace)  # which decides its node
                 stale.update(old.agent_ids if is_new or bundle_in(signed.import_roots) != bundle_in(roots) else ())
         return stale
 
@@ -50,9 +57,8 @@ class Deployment:
                 found.append(self._signed(journal, control, definition))
                 changed[definition["name"]] = PinnedRole(**definition)
             roles = {name: control.declared_role(name) for name in control.roles} | changed
-            return found + [
-                *new_keys(journal, control, [*(id for role in roles.values() for id in role.agent_ids), BRIDGE])
-            ]
+            ids = [*(id for role in roles.values() for id in role.agent_ids), BRIDGE]
+            return [*found, *new_keys(journal, control, ids)]
 
         change(journal, events, [*self.artifacts, *filter(None, [self.policy])])
         journal.commit(journal.key(ARBITER), _voided(journal, changed))
@@ -61,14 +67,10 @@ class Deployment:
         """An amendment or a rollback stands until the files say something new."""
 
         def is_new(definition: JsonObject) -> bool:
-            signed, digest = (
-                control.roles.get(name := definition["name"]),
-                digest_of([definition, self.import_roots.get(name, ())]),
-            )
-            return not signed or digest not in (
-                declared_digest(signed),
-                digest_of([signed.definition, signed.import_roots]),
-            )
+            if (signed := control.roles.get(name := definition["name"])) is None:
+                return True
+            same = [digest_of([signed.definition, signed.import_roots]), *[declared_digest(signed)] * (not self.overrides)]
+            return digest_of([definition, self.import_roots.get(name, ())]) not in same
 
         return [definition for definition in self.roles if self.version or is_new(definition)]
 

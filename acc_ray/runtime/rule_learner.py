@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from functools import partial
+from typing import Literal
 
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
@@ -82,14 +83,14 @@ class RuleLearner:
         control: Control,
         role: str,
         tool: str,
-        then: str,
+        then: Literal["ask", "deny"],
         who: str,
         when: JsonObject,
         cases: list[Case],
         after: int,
     ) -> None:
         try:
-            rule = _rule(tool, when, then)
+            rule = Rule(f"C-{tool[:40]}-{digest_of([when, then])[:6]}", tool=tool, when=when, then=then)
             signed = adding_rule(control, role, rule, ARBITER)
         except BadInput:  # the role has changed since
             return
@@ -99,10 +100,6 @@ class RuleLearner:
         summary = f"{who} {len(cases)} calls of {tool}{which}. The rule would {then} such calls for {role}. {replayed}"
         args = {"role": role, "rule": signed.rule, "evidence": evidence[-20:], "replay": dict(replayed.counts)}
         propose(self._journal, ADD_RULE, args, summary, [role, signed.rule])
-
-
-def _rule(tool: str, when: JsonObject, then: str) -> Rule:
-    return Rule(id=f"C-{tool[:40]}-{digest_of([when, then])[:6]}", tool=tool, when=when, then=then)
 
 
 def _call_in(past: Past) -> tuple[str, str, Case] | None:

@@ -148,3 +148,10 @@ def _names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
+
+
+def is_on_disk(code: Code, roots: Sequence[str]) -> bool:
+    """Whether a module's file is as it was pinned. It imports nothing."""
+    stem = Path(*(code.path or "").partition(":")[0].split("."))
+    files = (Path(root, name) for root in (*roots, *sys.path) for name in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return any(sha256(file.read_bytes()).hexdigest() == code.digest for file in files if file.is_file())
