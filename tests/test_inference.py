@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import subprocess
+from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -16,9 +17,9 @@ from acc_ray.core.errors import ModelStarting, ModelUnavailable
 from acc_ray.core.images import Image
 from acc_ray.core.prompts import Prompt
 from acc_ray.core.roles import ToolSpec
-from acc_ray.core.serving import TOOL_PARSERS, deployment_name, tool_parser
+from acc_ray.core.serving import REASONING_PARSERS, TOOL_PARSERS, deployment_name, parser_for
 from acc_ray.models.openai_wire import request_body
-from acc_ray.models.served import Route, Served
+from acc_ray.models.served import Route, Served, route_in
 
 QWEN = "Qwen/Qwen2.5-7B-Instruct"
 CONFIG = f"""
@@ -94,6 +95,17 @@ def test_a_model_that_loses_its_replica_is_waited_for_and_one_that_failed_is_not
     assert asyncio.run(ask_twice()) is ModelUnavailable
 
 
+def test_one_models_trouble_holds_up_no_other():
+    def deployment(status, **replicas):
+        return SimpleNamespace(status=status, replica_states=replicas, message="")
+
+    own = {"a": deployment("HEALTHY", RUNNING=1), "b": deployment("UPDATING", STARTING=1), "c": deployment("HEALTHY")}
+    deployments = {deployment_name(name): each for name, each in (own | {"d": deployment("DEPLOY_FAILED")}).items()}
+    app = SimpleNamespace(status="DEPLOY_FAILED", message="", deployments=deployments)
+    states = [route_in(app, name, "vllm", "", True).state for name in "abcd"]
+    assert states == ["ready", "starting", "asleep", "failed"]
+
+
 def test_render_gives_vllm_its_scaling_parallelism_prefix_cache_and_parser():
     small, large = rendered()["args"]["llm_configs"]
     assert small["deployment_config"]["autoscaling_config"].items() >= {"min_replicas": 0, "max_replicas": 2}.items()
@@ -118,7 +130,7 @@ def test_render_gives_vllm_its_scaling_parallelism_prefix_cache_and_parser():
     ],
 )
 def test_the_parser_follows_from_the_family(name, parser):
-    assert tool_parser(name) == parser
+    assert parser_for(name, TOOL_PARSERS) == parser
 
 
 def test_the_rayservice_is_what_render_prints():
@@ -156,6 +168,7 @@ def test_vllm_and_ray_serve_take_our_configuration_and_requests():
         request_body(acc.Model("serve", model=QWEN), p, stream, True) for p in prompts for stream in (False, True)
     ]
     given = {"args": rendered()["args"], "bodies": bodies, "parsers": [*filter(None, TOOL_PARSERS.values())]}
+    given["reasoning"] = [*REASONING_PARSERS.values()]
     quiet = {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     command = [os.environ["VLLM_PYTHON"], ROOT / "tests" / "vllm_check.py"]
     done = subprocess.run(command, input=json.dumps(given), env=os.environ | quiet, capture_output=True, text=True)

@@ -95,6 +95,49 @@ def test_payments_go_on_through_cut_connections_and_a_crash_of_the_server_and_no
         assert sql(home, "SELECT count(*) FROM events WHERE kind = 'tool.finished'") == [(300,)]
 
 
+def test_an_outage_costs_a_running_effect_none_of_its_time(home):
+    @acc.tool(effect="write", timeout=2)
+    async def pay() -> str:
+        for _ in range(10):
+            steps.append(await asyncio.sleep(0.1))
+        return "paid"
+
+    steps, role = [], CLERK.but(tools=[pay])
+    with postgres(durable=False) as server, start(home, server.url(), role, clerk=[call("pay"), "Done."]) as team:
+        task = team.submit("clerk", "pay")
+        until(lambda: steps)
+        server.crash()
+        until(lambda: len(steps) == 10, 10)
+        server.start()
+        assert task.result(30).tool_calls[0].result == "paid"
+
+
+def test_a_writer_leaves_a_server_that_has_become_read_only(journal):
+    with journal.db.transaction() as db:
+        db.query("SET default_transaction_read_only = on")
+    with pytest.raises(JournalError, match="read-only"):
+        journal.write(key := journal.vault.key("operator"), Write("t", [ACCEPTED]))
+    journal.write(key, Write("t", [ACCEPTED]))
+    assert journal.open_ids() == ["t"]
+
+
+@pytest.mark.parametrize(
+    "holding",
+    ["SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1", "LOCK acc_test.events IN ACCESS SHARE MODE"],
+)
+def test_forgetting_says_so_if_a_backup_keeps_the_text(home, database, monkeypatch, holding):
+    monkeypatch.setattr(engine, "PURGE_PATIENCE", 1)
+    with start(home, database) as team:
+        team.run("clerk", "Zanzibar", principal="ada")
+        with psycopg.connect(database) as backup, pytest.raises(JournalError, match="such as a backup"):
+            backup.execute(holding)
+            team.forget(principal="ada")
+        monkeypatch.setattr(engine, "PURGE_PATIENCE", 10)
+        team.forget(principal="ada")
+        sql(home, "CHECKPOINT")
+        assert b"Zanzibar" not in sql(home, "SELECT pg_read_binary_file(pg_relation_filepath('events'))")[0][0]
+
+
 def test_a_writer_that_stalls_with_the_lock_is_evicted(journal, home, monkeypatch):
     monkeypatch.setattr(engine, "_EVICT_A_STALLED_WRITER", engine._EVICT_A_STALLED_WRITER.replace("10s", "200ms"))
     with pytest.raises(JournalError), journal_in(home).db.transaction() as stalled:

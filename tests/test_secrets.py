@@ -103,7 +103,6 @@ def test_a_role_that_holds_a_value_is_refused_before_it_is_journaled(monkeypatch
     assert not home.exists()
 
 
-@pytest.mark.own_engine  # a database would get this file, with its secrets, as the tools' code
 def test_real_agents_lose_what_is_not_theirs_and_log_no_secret(server, monkeypatch, home):
     values = {"BANK": VALUE, "MAIL": "mail-secret", "MODEL": "model-secret", "OTHER_TOKEN": "other", "PLAIN": "1"}
     for name, value in values.items():

@@ -10,6 +10,7 @@ from helpers import write
 import acc_ray as acc
 from acc_ray.client.setup import Wishes, make_setup
 from acc_ray.config.project import Project
+from acc_ray.tools.bundle import unpack
 from acc_ray.tools.code import PortableCode
 
 TOOLS = """
@@ -67,6 +68,21 @@ def test_a_pickled_tool_brings_the_modules_that_it_imports(job, home):
     script = {"__name__": "__main__"}
     exec("def look() -> str:\n    import other\n    return 'seen'", script)
     assert carried(set_up(home, tools=[acc.tool(effect="read")(script["look"])])) == ["other.py"]
+
+
+def test_a_file_beside_a_module_of_no_package_travels_and_an_environment_or_a_private_key_does_not(job, home):
+    write("data/till.py", TOOLS.replace('"data" / "prices.csv"', '"customers.csv" / "env"').replace("ledger", "json"))
+    write("env/lib/site-packages/six.py", "")
+    assert carried(set_up(home, tools=["data.till:price"])) == ["data/customers.csv", "data/till.py"]
+    write("data/customers.csv", f"-----BEGIN PRIVATE KEY-----\n{'A' * 64}")
+    with pytest.raises(acc.BadInput, match="a private key"):
+        set_up(home, tools=["data.till:price"])
+
+
+def test_a_bundle_is_unpacked_read_only(job, home):
+    content = set_up(home, tools=["job_tools:price"]).artifacts[-1]
+    folder = unpack(lambda digest: content, "0" * 64, home / "cache")
+    assert {path.stat().st_mode & 0o222 for path in (folder, *folder.rglob("*"))} == {0}
 
 
 def test_a_secret_or_too_much_data_is_not_bundled(job, home, monkeypatch):

@@ -11,6 +11,7 @@ from ray.serve.llm import LLMServingArgs
 from ray.serve.llm.deployment import LLMServer
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import FrontendArgs
+from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 
 given = json.load(sys.stdin)
@@ -26,6 +27,9 @@ for config in configs:
     )
 for parser in given["parsers"]:
     assert ToolParserManager.get_tool_parser(parser)
+for parser in given["reasoning"]:
+    assert ReasoningParserManager.get_reasoning_parser(parser)
+assert "reasoning_parser" in known
 for body in given["bodies"]:
     assert not ChatCompletionRequest.model_validate(body).model_extra, body
 print(json.dumps([f"{LLMServer.__name__}:{_get_deployment_name(config)}" for config in configs]))

@@ -11,17 +11,24 @@ from acc_ray.core.errors import BadInput, NotRunning, check_installed
 from acc_ray.core.models import Model, chain_of
 from acc_ray.core.serving import application, served
 from acc_ray.core.values import JsonObject
+from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.models.served import Route
 from acc_ray.runtime.cluster import Cluster, is_available
 from acc_ray.runtime.holder import holder_of
 
+ENGINE = "engine"
 log = logging.getLogger("acc_ray")
 
 
-def deploy(cluster: Cluster, collective: str, models: Sequence[Model]) -> None:
+def deploy(cluster: Cluster, home: Home, collective: str, models: Sequence[Model], retry: bool = False) -> None:
+    """GPU nodes come and go, and a model must not turn into a small one while there are none."""
     check_installed("serve", "fastapi")
-    engine = cluster.run("acc_ray.runtime.serve:deploy", collective, models)
+    journal = Journal.open(home) if Journal.exists(home) else None
+    had_gpu = bool(journal and journal.db.read_file(ENGINE) == b"vllm")
+    engine = cluster.run("acc_ray.runtime.serve:deploy", collective, models, had_gpu, retry)
+    if journal:
+        journal.db.write_file(ENGINE, engine.encode())
     others = [str(model.model) for model in models if "smollm2" not in str(model.model).lower()]
     if engine == "embedded" and others:
         log.warning("The small embedded model answers in the place of %s, which needs a GPU.", ", ".join(others))
@@ -53,7 +60,7 @@ class Inference:
         """Returns once no model is starting, or the time is up."""
         models, deadline = self.models(), time.monotonic() + timeout
         with self._cluster() as cluster:
-            deploy(cluster, self.collective, models)
+            deploy(cluster, self._home, self.collective, models, retry=True)
             while True:
                 routes: list[Route] = cluster.run("acc_ray.runtime.serve:routes", self.collective)
                 if time.monotonic() > deadline or all(route.state != "starting" for route in routes):

@@ -63,13 +63,13 @@ def start(
     default_model = project.model() if model is None else project.registry.resolve(model)
     index = index or project.index() or (Index() if rebuild_index else None)
     is_enabled = project.settings.agent.bridge_enabled if bridge_enabled is None else bridge_enabled
-    wishes = Wishes(
-        headless, index, rebuild_index, project.nats(nats), is_enabled, telemetry_of(project.settings.observability)
-    )
+    address, telemetry = address or project.settings.ray_address, telemetry_of(project.settings.observability)
+    is_shared = cluster.is_shared(address, _holder(place))
+    wishes = Wishes(headless, index, rebuild_index, project.nats(nats), is_enabled, telemetry, is_shared)
     setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):
         log.warning(warning)
-    return Collective(*launch(setup, crew_on_ray(setup, address or project.settings.ray_address, standing)))
+    return Collective(*launch(setup, crew_on_ray(setup, address, standing)))
 
 
 def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[Holder | None, str], Crew]:
@@ -80,7 +80,7 @@ def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[
             crew = RayCrew(joined, joined.holding(setup.home, uuid), setup.home, uuid, setup.name)
             if setup.served:
                 _check_free(setup.name, holder, crew.holder)
-                inference.deploy(joined, setup.name, setup.served)
+                inference.deploy(joined, setup.home, setup.name, setup.served)
             return crew
         except BaseException:
             joined.leave()
@@ -134,22 +134,26 @@ def verify(
 def launch(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
     """Take or share the collective's lease and deploy. Also says whether the collective was not running before."""
     with Journal.starting(setup.home):
-        journal = Journal.create(setup.home, setup.name)
-        holder = holder_of(journal)
-        crew = join(holder, journal.control().uuid)
-        channel = Channel(journal, crew, setup.deployment.settings.headless)
-        channel.output_classes = setup.output_classes
-        created = holder is None or holder.id != crew.holder.id
-        try:
-            _check_free(setup.name, holder, crew.holder)
-            Leases(journal).take_collective(crew.holder.lease())
-            channel.loop.block(crew.command("deploy", setup.deployment))
-        except BaseException:
-            if created:
-                Leases(journal).release_all(crew.holder.id)
-            channel.close()
-            crew.leave(stopped=created)
-            raise
+        return launch_in_turn(setup, join)
+
+
+def launch_in_turn(setup: Setup, join: Callable[[Holder | None, str], Crew]) -> tuple[Channel, bool]:
+    journal = Journal.create(setup.home, setup.name)
+    holder = holder_of(journal)
+    crew = join(holder, journal.control().uuid)
+    channel = Channel(journal, crew, setup.deployment.settings.headless)
+    channel.output_classes = setup.output_classes
+    created = holder is None or holder.id != crew.holder.id
+    try:
+        _check_free(setup.name, holder, crew.holder)
+        Leases(journal).take_collective(crew.holder.lease())
+        channel.loop.block(crew.command("deploy", setup.deployment))
+    except BaseException:
+        if created:
+            Leases(journal).release_all(crew.holder.id)
+        channel.close()
+        crew.leave(stopped=created)
+        raise
     return channel, created
 
 
@@ -165,8 +169,7 @@ def _attach(journal: Journal, name: str, address: str | None) -> Crew:
 
 
 def _check_free(name: str, holder: Holder | None, ours: Holder) -> None:
-    """A new cluster at the holder's own address shows that the holder is gone."""
-    if holder and holder.id != ours.id and (holder.address != ours.address or not holder.address):
+    if holder and holder.id != ours.id and not ours.has_replaced(holder):
         raise AccError(_held(name, holder))
 
 
@@ -180,4 +183,8 @@ def _held(name: str, holder: Holder) -> str:
 
 
 def _is_running(home: Home) -> bool:
-    return Journal.exists(home) and holder_of(Journal.open(home)) is not None
+    return _holder(home) is not None
+
+
+def _holder(home: Home) -> Holder | None:
+    return holder_of(Journal.open(home)) if Journal.exists(home) else None

@@ -54,6 +54,7 @@ class Wishes:
     nats: Nats | None = None  # these two likewise
     bridge_enabled: bool | None = None
     telemetry: Telemetry = field(default_factory=Telemetry)
+    is_shared: bool = False  # the cluster is not one that acc-ray starts, and so may have other nodes
 
 
 def make_setup(
@@ -67,7 +68,7 @@ def make_setup(
     roots = dict.fromkeys([role.name for role in pinned if role.code], import_roots())
     if project:
         project.check_storage(home, [(f"The workspace of {role.name!r}", role.workspace) for role in pinned])
-        if home.database or job_folder(Path.cwd()):
+        if (home.database and wishes.is_shared) or job_folder(Path.cwd()):
             pinned = [*map(_for_any_node, pinned)]
             private = [path.resolve() for path in (home.path, *project.files, *secret_files(pinned))]
             roots = {role.name: pack(role, store.artifacts, import_roots(), private) for role in pinned}
@@ -93,12 +94,17 @@ def make_setup(
 
 def _for_any_node(role: PinnedRole) -> PinnedRole:
     """An MCP program of a job runs in the role's bundle, since the job's own folder goes."""
-    servers = [server.but(cwd=".") if server.cwd and job_folder(Path(server.cwd)) else server for server in role.mcps]
+    servers = [_in_bundle(server) for server in role.mcps]
     programs = [server.command[0] for server in servers if server.command]
     for path in (*programs, *role.sandbox.read, *(model.model or "" for model in role.models)):
         if Path(path).is_absolute():
             check_outlasts_job(f"A path of role {role.name!r}", Path(path))
     return role.but(mcps=servers) if servers else role
+
+
+def _in_bundle(server: McpServer) -> McpServer:
+    folder = job_folder(Path(server.cwd)) if server.cwd else None
+    return server.but(cwd=str(Path(server.cwd or "").relative_to(folder))) if folder else server
 
 
 def _read_by_actors(wishes: Wishes) -> list[tuple[str, str]]:

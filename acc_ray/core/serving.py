@@ -1,7 +1,7 @@
 """How a model of the `serve` backend is deployed, and the configuration of Ray Serve that follows from it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from acc_ray.core.errors import BadInput
 from acc_ray.core.models import Model, Serving
@@ -23,6 +23,8 @@ TOOL_PARSERS = {
     "kimi-k2": "kimi_k2",
     "phi-4-mini": "phi4_mini_json",
 }
+# Without one, a model's thinking would be part of its answer.
+REASONING_PARSERS = {"qwen3(?!-coder|.*instruct)": "qwen3", "deepseek-r1|qwq": "deepseek_r1", r"glm-4\.[56]": "glm45"}
 
 
 def app_name(collective: str) -> str:
@@ -41,8 +43,10 @@ def served(models: Iterable[Model]) -> list[Model]:
         bare = Model(
             "serve", model=model.model, serving=model.serving or Serving(), context_window=model.context_window
         )
-        if found.setdefault(model.model, bare).serving != bare.serving:
-            raise BadInput(f"{model.model} is declared twice, with different `serving`. Give both the same.")
+        if found.setdefault(model.model, bare) != bare:
+            raise BadInput(
+                f"{model.model} is declared twice, with different `serving` or context_window. Give both the same."
+            )
     return sorted(found.values(), key=lambda model: model.model or "")
 
 
@@ -56,9 +60,9 @@ def application(collective: str, models: Sequence[Model]) -> JsonObject:
     }
 
 
-def tool_parser(name: str) -> str | None:
+def parser_for(name: str, parsers: Mapping[str, str | None]) -> str | None:
     last = name.rstrip("/").rpartition("/")[2].lower()
-    return next((parser for pattern, parser in TOOL_PARSERS.items() if re.search(pattern, last)), None)
+    return next((parser for pattern, parser in parsers.items() if re.search(pattern, last)), None)
 
 
 def _llm_config(model: Model) -> JsonObject:
@@ -66,7 +70,14 @@ def _llm_config(model: Model) -> JsonObject:
     engine: JsonObject = {"tensor_parallel_size": serving.tensor_parallel_size, "enable_prefix_caching": True}
     if model.context_window:
         engine["max_model_len"] = model.context_window
-    if parser := serving.tool_parser or tool_parser(model.model or ""):
+    names = [*filter(None, [serving.source, model.model])]
+    tools, reasoning = (
+        next(filter(None, (parser_for(name, table) for name in names)), None)
+        for table in (TOOL_PARSERS, REASONING_PARSERS)
+    )
+    if reasoning:
+        engine["reasoning_parser"] = reasoning
+    if parser := serving.tool_parser or tools:
         engine |= {"enable_auto_tool_choice": True, "tool_call_parser": parser}
     scaling = serving.model_dump(include={"min_replicas", "max_replicas", "target_ongoing_requests"})
     config: JsonObject = {

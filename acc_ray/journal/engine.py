@@ -32,6 +32,7 @@ class Engine(Protocol):
 
     TYPES: ClassVar[dict[str, str]]  # of the schema's columns
     location: str  # how to find it again, without any password
+    waits_out_outages: bool  # short ones. An actor must not, since it would hold up its event loop.
     lost_at: float  # when the database was last out of reach, by the monotonic clock
 
     def prepare(self) -> None:

@@ -35,7 +35,7 @@ def migrate(source: Journal, home: Home) -> Verification:
             if db.query("SELECT seq FROM head") != [(found.events,)] or found.events != head.seq:
                 raise JournalError("Something wrote to the journal meanwhile, so it stays where it was. Try again.")
             db.query("UPDATE head SET format = ?", [MOVED])
-        target.mark_home()
+            target.mark_home()  # first, so that a crash cannot leave the home leading to a closed journal
     return found
 
 

@@ -37,6 +37,15 @@ _SESSION = """
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
 _EVICT_A_STALLED_WRITER = "SET idle_in_transaction_session_timeout = '10s'"
+_OLDER_SNAPSHOTS = """
+    SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()
+    AND backend_type IS DISTINCT FROM 'autovacuum worker'
+    AND greatest(age(backend_xmin), age(backend_xid)) >= age(?::text::xid)
+"""
+_STILL_THERE = (
+    "A long transaction, such as a backup, keeps the erased text in the database's files. Try again after it."
+)
+PURGE_PATIENCE = 5.0
 _T = TypeVar("_T")
 
 
@@ -58,6 +67,19 @@ class Connection(engine.Connection):
 
     def script(self, statements: str) -> None:
         self._cursor.execute(statements, prepare=False)
+
+    def vacuum(self, rewrite: bool) -> None:
+        """It would keep what an older snapshot can see. And while it waits for a lock, everyone waits behind it."""
+        ((now,),), deadline = self.query("SELECT pg_current_xact_id()::xid::text"), time.monotonic() + PURGE_PATIENCE
+        while rewrite and self.query(_OLDER_SNAPSHOTS, [now]):
+            if time.monotonic() > deadline:
+                raise JournalError(_STILL_THERE)
+            time.sleep(0.1)
+        self.script("SET lock_timeout = '2s'")
+        try:
+            self.script(f"VACUUM ({'FULL, ' * rewrite}ANALYZE) events, artifacts, tasks, decisions")
+        except psycopg.errors.LockNotAvailable:
+            raise JournalError(_STILL_THERE) from None
 
     @property
     def is_lost(self) -> bool:
@@ -90,8 +112,9 @@ class Postgres:
         self._place = "{host}:{port}/{dbname}".format(**{"host": "", "port": 5432, "dbname": ""} | given)
         self._lock = int.from_bytes(sha256(self._schema.encode()).digest()[:7])
         self._connections: dict[str, Connection] = {}
-        self._reading, self._writing = threading.Lock(), threading.Lock()
-        self._is_closed = False
+        self._reading, self._writing, self._starting = threading.Lock(), threading.Lock(), threading.Lock()
+        self._purging = threading.Lock()
+        self._is_closed, self.waits_out_outages = False, True
         self._wait_until: float | None = 0  # None while all is well. A wrong URL is not waited for.
         self.lost_at = -math.inf
 
@@ -126,17 +149,21 @@ class Postgres:
 
     @contextmanager
     def starting(self) -> Iterator[None]:
-        self._try("starter", lambda db: db.script(f"SELECT pg_advisory_lock({self._lock + 1})"))
-        try:
-            yield
-        finally:
-            self._connections.pop("starter").close()
+        with self._starting:
+            self._try("starter", lambda db: db.script(f"SELECT pg_advisory_lock({self._lock + 1})"))
+            try:
+                yield
+            finally:
+                self._connections.pop("starter").close()
 
     def purge(self, rewrite: bool = True) -> None:
         """The planner's statistics hold samples of rows, and so are made afresh."""
-        vacuum = f"VACUUM ({'FULL, ' * rewrite}ANALYZE) events, artifacts, tasks, decisions"
-        with self._writing:
-            self._try("writer", lambda db: db.script(vacuum))
+        with self._purging:
+            try:
+                self._try("purger", lambda db: db.vacuum(rewrite))
+            finally:
+                if db := self._connections.pop("purger", None):
+                    db.close()
 
     def read_file(self, name: str) -> bytes | None:
         return next((row[0] for row in self.query("SELECT content FROM files WHERE name = ?", [name])), None)
@@ -165,7 +192,7 @@ class Postgres:
             is_committing = True
             db.script("COMMIT")
         except BaseException as error:
-            self._give_up(use)
+            self._give_up(use, error)
             if not isinstance(error, psycopg.Error):
                 raise
             failure = self._failure(error)
@@ -174,16 +201,17 @@ class Postgres:
     def _try(self, use: str, work: Callable[[Connection], _T]) -> _T:
         """For work that can be done twice. It waits through the start of an outage, so that a short one goes unseen."""
         while True:
+            was_connected = use in self._connections
             try:
                 done = work(self._connections.get(use) or self._connect(use))
                 self._wait_until = None
                 return done
             except BaseException as error:
-                was_connected = use in self._connections
-                is_lost = self._give_up(use)
+                is_lost = self._give_up(use, error)
                 if not isinstance(error, psycopg.Error):
                     raise
-                if not is_lost or not (was_connected or time.monotonic() < (self._wait_until or 0)):
+                is_worth_a_wait = self.waits_out_outages and time.monotonic() < (self._wait_until or 0)
+                if not is_lost or not (was_connected or is_worth_a_wait):
                     raise self._failure(error) from None
                 time.sleep(0 if was_connected else 0.1)
 
@@ -194,12 +222,13 @@ class Postgres:
         self._connections[use] = Connection(self._conninfo, session)
         return self._connections[use]
 
-    def _give_up(self, use: str) -> bool:
+    def _give_up(self, use: str, error: BaseException) -> bool:
         """End whatever the connection was doing, and say whether it was lost."""
         if db := self._connections.get(use):
             with suppress(psycopg.Error):
-                db.script("ROLLBACK")
-                return False
+                if not isinstance(error, psycopg.errors.ReadOnlySqlTransaction):  # a primary that was demoted
+                    db.script("ROLLBACK")
+                    return False
             self._connections.pop(use).close()
         self.lost_at = time.monotonic()
         if self._wait_until is None:

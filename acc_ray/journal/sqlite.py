@@ -53,7 +53,7 @@ class Connection(engine.Connection):
 
 class Sqlite:
     TYPES: ClassVar = {"seq": "INTEGER", "bytes": "BLOB", "text": "TEXT"}  # only INTEGER makes a primary key the row id
-    lost_at = -math.inf
+    lost_at, waits_out_outages = -math.inf, False
 
     def __init__(self, path: Path) -> None:
         self._folder, self.location = path.parent, str(path)

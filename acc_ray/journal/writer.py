@@ -13,7 +13,7 @@ from acc_ray.journal.journal import Journal
 
 class Writer:
     def __init__(self, journal: Journal, key: Key, alone: Callable[[], bool] = lambda: False) -> None:
-        """While `alone()` holds, nothing else needs the loop, and a commit is quicker without the hop to a thread."""
+        """While `alone()` holds, nothing else needs the loop, and a local commit is quicker with no hop to a thread."""
         self._journal, self._key, self._alone = journal, key, alone
         self._queue: list[tuple[Write, asyncio.Future[int]]] = []
         self._flushing: asyncio.Task[None] | None = None
@@ -40,7 +40,11 @@ class Writer:
         errors: list[Exception | None]
         try:
             commit = partial(self._journal.commit, self._key, writes)
-            receipt = commit() if self._alone() else await loop.run_in_executor(self._thread, commit)
+            receipt = (
+                commit()
+                if self._alone() and not self._journal.home.database
+                else await loop.run_in_executor(self._thread, commit)
+            )
             control, errors = receipt.control, [*receipt.refusals]
         except AccError as error:
             if isinstance(error, BadInput) and len(group) > 1:  # the database cannot hold one of them

@@ -5,14 +5,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from acc_ray.core.errors import ModelError, ModelStarting, ModelUnavailable
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply
+from acc_ray.core.serving import deployment_name
 from acc_ray.models.openai_compat import OpenAICompat
 
 FRESH_FOR, LOOK_AGAIN = 5.0, 2.0
+EMBEDDED = "embedded"
 _KNOCK = Prompt([{"role": "user", "content": "Hello"}], max_tokens=1)
 
 
@@ -24,6 +26,22 @@ class Route:
     replicas: int = 0
     url: str = ""
     problem: str = ""
+
+
+def route_in(app: Any, model: str, engine: str, url: str, is_listening: bool) -> Route:
+    """From Serve's status of an application. By the model's own deployment, so that one model's trouble holds up no other."""
+    own = app.deployments.get(EMBEDDED if engine == EMBEDDED else deployment_name(model))
+    states, said = (own.replica_states, own.message.strip()) if own else ({}, app.message.strip())
+    running, problem = states.get("RUNNING", 0), said.rpartition("\n")[2][:400]
+    ingress = (each for name, each in app.deployments.items() if name.startswith("OpenAiIngress"))
+    is_open = all(each.replica_states.get("RUNNING") for each in ingress) and is_listening
+    if app.status == "DELETING":
+        return Route(model, "down")
+    if (own or app).status == "DEPLOY_FAILED" and not running:
+        return Route(model, "failed", engine, 0, url, problem)
+    if not (own and is_open) or (not running and (own.status == "UPDATING" or any(states.values()))):
+        return Route(model, "starting", engine, running, url, problem)
+    return Route(model, "ready" if running else "asleep", engine, running, url)
 
 
 class Served:

@@ -170,12 +170,13 @@ class Agent:
             owned.interrupt()
 
     async def _schedule(self) -> None:
-        seen, swept, swept_control = 0, 0.0, 0
+        seen, swept, swept_control, now = 0, 0.0, 0, time.monotonic()
         while True:
             try:
-                now = time.monotonic()
+                before, now = now, time.monotonic()
+                stalled = max(now - before - 1, 0) if self._journal.db.lost_at > before else 0
                 for owned in filter(None, self._held.values()):
-                    owned.tick(now)
+                    owned.tick(now, stalled)
                 head = self._journal.head()
                 self._desk.refresh(head.control)
                 if self._suspect or head.control != swept_control or now - swept > SWEEP:
@@ -187,6 +188,9 @@ class Agent:
                 if not self._held and now - self._busy_at > self._desk.kit.role.idle_timeout_s:
                     self._busy_at = now
                     self._spawn(self._offer_to_sleep())
+            except JournalError as error:
+                log.warning("The agent waits for the journal: %s", error)
+                await asyncio.sleep(0.5)
             except Exception:
                 log.exception("The agent could not look for work")
                 await asyncio.sleep(1)

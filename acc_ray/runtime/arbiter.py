@@ -186,4 +186,7 @@ def _needs_new_process(before: Control, deployment: Deployment, role: PinnedRole
     if (signed := before.roles.get(role.name)) is None:
         return False
     is_rebundled = bundle_in(signed.import_roots) != bundle_in(deployment.import_roots.get(role.name, ()))
-    return is_rebundled or any(code.path and code not in before.role(role.name).code for code in role.code)
+    is_rehoused = bool(role.workspace) != bool(before.role(role.name).workspace)  # which decides its node
+    return (
+        is_rebundled or is_rehoused or any(code.path and code not in before.role(role.name).code for code in role.code)
+    )

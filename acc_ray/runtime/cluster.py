@@ -96,6 +96,11 @@ class Cluster:
 
         return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
 
+    def has_cpus(self) -> bool:
+        import ray
+
+        return bool(ray.cluster_resources().get("CPU"))
+
     def run(self, function: str, *arguments: object) -> Any:
         """On the head, which may have packages that this process lacks."""
         import ray
@@ -195,6 +200,12 @@ def running_address() -> str | None:
 def is_available(address: str | None) -> bool:
     """Whether there is a cluster to join without starting one."""
     return bool(address or _is_connected() or running_address())
+
+
+def is_shared(address: str | None, holder: Holder | None) -> bool:
+    """Whether a join would lead to a cluster that is not of our own starting."""
+    current = Cluster._current.holder if Cluster._current else holder
+    return not current.ours if current else is_available(address)
 
 
 def _is_connected() -> bool:

@@ -32,6 +32,10 @@ class Holder(msgspec.Struct, frozen=True):
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
 
+    def has_replaced(self, other: "Holder") -> bool:
+        """A new cluster at another's own address shows that one to be gone. Each machine has its own loopback."""
+        return bool(self.address) and self.address == other.address and (other.is_here or self.address[:4] != "127.")
+
     def __str__(self) -> str:
         if self.kind == "in-process":
             return f"process {self.pid} on {self.host}"

@@ -94,9 +94,10 @@ class Owned:
             limit.deadline = min(limit.deadline, now + limit.grace)
             limit.enforce(now)
 
-    def tick(self, now: float) -> None:
-        """Called by the agent many times a second."""
+    def tick(self, now: float, stalled: float) -> None:
+        """Called by the agent many times a second. Time for which the database held the loop up is not the task's."""
         for limit in self._limits:
+            limit.deadline += stalled
             limit.enforce(now)
         if self._unsaved and self._limits and not self._saving:
             noted, self._unsaved = self._unsaved, []

@@ -41,6 +41,7 @@ class Presence:
         self.incarnation = f"{name}/{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(3)}"
         self._leases, self._cluster, self._on_fenced = Leases(self.journal), site.cluster, on_fenced
         self._leases.take(Lease.new(name, self.incarnation, os.getpid(), site.node), site.cluster)
+        self.journal.db.waits_out_outages = False
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 

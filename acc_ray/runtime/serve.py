@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 from ray import serve
@@ -15,27 +16,25 @@ from ray.serve.exceptions import RayServeException
 
 from acc_ray.core.errors import BadInput
 from acc_ray.core.models import Model
-from acc_ray.core.serving import app_name, application, deployment_name
+from acc_ray.core.serving import app_name, application
 from acc_ray.core.values import JsonObject, digest_of
-from acc_ray.models.served import Route
+from acc_ray.models.served import EMBEDDED, Route, route_in
 from acc_ray.runtime.holder import free_port, listens
 
 PORT = 8000
-EMBEDDED = "embedded"
 
 
-def deploy(collective: str, models: Sequence[Model]) -> str:
-    """Does not wait, and restarts no model that is served as it should be. Returns the engine."""
+def deploy(collective: str, models: Sequence[Model], had_gpu: bool, retry: bool) -> str:
+    """Does not wait. It restarts all the models if one has changed or, on a retry, failed. Returns the engine."""
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     engines = {model.serving.engine for model in models if model.serving} - {"auto"}
     if len(engines) > 1:
         raise BadInput("One route has one engine. Give every model's `serving` the same.")
     name, config = app_name(collective), application(collective, models)
-    # GPU nodes come and go with the load, and a model must not turn into a small one when there are none.
-    has_gpu = ray.cluster_resources().get("GPU") or _record(name).get("engine") == "vllm"
+    has_gpu = had_gpu or ray.cluster_resources().get("GPU") or _record(name).get("engine") == "vllm"
     engine = engines.pop() if engines else "vllm" if has_gpu else EMBEDDED
     record = {"engine": engine, "digest": digest_of(config), "models": [model.model for model in models]}
-    if record != _record(name) or {route.state for route in routes(collective)} & {"failed", "down"}:
+    if record != _record(name) or {route.state for route in routes(collective)} & {"down", "failed" * retry}:
         app = _embedded_app(config) if engine == EMBEDDED else _vllm_app(config)
         _start_proxy()
         target = serve.RunTarget(app, name, config["route_prefix"])
@@ -57,7 +56,8 @@ def routes(collective: str) -> list[Route]:
     if not record or (app := serve.status().applications.get(name)) is None:
         return [Route(model, "down") for model in record.get("models", ())]
     url = f"http://{_head_address()}:{_get_global_client().http_config.port}/{collective}/v1"
-    return [_route(model, record["engine"], url, app) for model in record["models"]]
+    is_listening = listens(urlsplit(url).netloc)
+    return [route_in(app, model, record["engine"], url, is_listening) for model in record["models"]]
 
 
 def route_of(collective: str, model: str) -> Route:
@@ -65,21 +65,6 @@ def route_of(collective: str, model: str) -> Route:
         return next((route for route in routes(collective) if route.model == model), Route(model, "down"))
     except (RayServeException, ray.exceptions.RayError):
         return Route(model, "starting", problem="Serve's controller does not answer.")
-
-
-def _route(model: str, engine: str, url: str, app: Any) -> Route:
-    own = app.deployments.get(EMBEDDED if engine == EMBEDDED else deployment_name(model))
-    states = own.replica_states if own else {}
-    running, problem = states.get("RUNNING", 0), ((own and own.message) or app.message).strip()
-    problem = problem.splitlines()[-1][:400] if problem else ""
-    host, _, _ = url.removeprefix("http://").partition("/")
-    if app.status == "DELETING":
-        return Route(model, "down")
-    if "DEPLOY_FAILED" in (app.status, own and own.status) and not running:
-        return Route(model, "failed", engine, 0, url, problem)
-    if app.status == "DEPLOYING" or not own or not listens(host) or (not running and any(states.values())):
-        return Route(model, "starting", engine, running, url, problem)
-    return Route(model, "ready" if running else "asleep", engine, running, url)
 
 
 def _vllm_app(config: JsonObject) -> Any:

@@ -1,10 +1,11 @@
 """Carrying a role's modules in the journal, for agents that cannot see the folder they came from."""
 
 import ast
+import fcntl
 import io
 import os
 import pickletools
-import shutil
+import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -15,13 +16,17 @@ from acc_ray.core.errors import BadInput
 from acc_ray.core.roles import BUNDLE, PinnedRole
 from acc_ray.governance import secrets
 from acc_ray.journal.chain import artifact_digest
+from acc_ray.journal.home import open_private
 
 MAX_BYTES = 32 * 2**20
+_INSTALLED = ("site-packages", "dist-packages")
+_NEVER = (*_INSTALLED, "__pycache__", "acc_ray")
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
 
 
 def pack(role: PinnedRole, artifacts: list[bytes], roots: Sequence[str], private: Collection[Path]) -> tuple[str, ...]:
     """Add the role's bundle to the artifacts, and return the import roots with it in the place of the user's own."""
-    installed = [root for root in roots if not {"site-packages", "dist-packages"}.isdisjoint(Path(root).parts)]
+    installed = [root for root in roots if not {*_INSTALLED}.isdisjoint(Path(root).parts)]
     files = _gather(_named_by(role, artifacts), [Path(root) for root in roots if root not in installed], private)
     if (size := sum(path.stat().st_size for path in files.values())) > MAX_BYTES:
         largest = max(files.values(), key=lambda path: path.stat().st_size)
@@ -31,9 +36,12 @@ def pack(role: PinnedRole, artifacts: list[bytes], roots: Sequence[str], private
         )
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for name, path in sorted(files.items()):
-            if label := secrets.found_in(content := path.read_bytes()):
+            content = path.read_bytes()
+            if label := secrets.found_in(content) or (_PRIVATE_KEY.search(content) and "a private key"):
                 raise BadInput(f"{path} holds the value of {label}, which would be journaled. Read it with ctx.secret.")
-            archive.writestr(zipfile.ZipInfo(name), content)  # with no time, so the same files give the same digest
+            entry = zipfile.ZipInfo(name)  # with no time, so the same files give the same digest
+            entry.external_attr = (0o500 if os.access(path, os.X_OK) else 0o400) << 16
+            archive.writestr(entry, content)
     if not files:
         return tuple(installed)
     artifacts.append(buffer.getvalue())
@@ -41,13 +49,17 @@ def pack(role: PinnedRole, artifacts: list[bytes], roots: Sequence[str], private
 
 
 def unpack(read_artifact: Callable[[str], bytes], digest: str, cache: Path) -> Path:
-    if not (folder := cache / f"code-{digest[:16]}").is_dir():
-        partial = Path(tempfile.mkdtemp(dir=cache))
-        zipfile.ZipFile(io.BytesIO(read_artifact(digest))).extractall(partial)
-        os.sync()  # the rename must not outlast the files in a power cut
-        with suppress(OSError):  # a sibling was quicker
+    """Read-only, since whatever a tool wrote there would be lost with the next version."""
+    with os.fdopen(open_private(cache / "code.lock")) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder := cache / f"code-{digest[:16]}").is_dir():
+            partial, archive = Path(tempfile.mkdtemp(dir=cache)), zipfile.ZipFile(io.BytesIO(read_artifact(digest)))
+            for entry in archive.infolist():
+                Path(archive.extract(entry, partial)).chmod(entry.external_attr >> 16)
+            os.sync()  # the rename must not outlast the files in a power cut
             partial.rename(folder)
-        shutil.rmtree(partial, ignore_errors=True)
+            for each in filter(Path.is_dir, (folder, *folder.rglob("*"))):
+                each.chmod(0o500)
     return folder
 
 
@@ -56,34 +68,39 @@ def _named_by(role: PinnedRole, artifacts: Sequence[bytes]) -> set[str]:
     steps = (step for each in artifacts if artifact_digest(each) in pickles for step in pickletools.genops(each))
     names = {argument for _, argument, _ in steps if isinstance(argument, str)}
     names |= {code.path.partition(":")[0] for code in role.code if code.path}
-    return names | {word for server in role.mcps if server.cwd == "." for word in server.command}
+    return names | {f"{s.cwd}/{word}" for s in role.mcps if s.cwd and not s.cwd.startswith("/") for word in s.command}
 
 
 def _gather(names: set[str], roots: Sequence[Path], private: Collection[Path]) -> dict[str, Path]:
     """Whatever those names lead to, and whatever that names in turn. So a job's input files stay out."""
     files: dict[str, Path] = {}
-    seen = set[str]()
-    while names := {name for name in names - seen if len(name) < 200 and name.isprintable()}:
-        seen |= names
-        found = [(str(path.relative_to(root)), path) for root in roots for path in _meant(root, names, seen)]
-        names = set()
-        for name, path in found:
-            is_hidden = any(part.startswith((".", "__pycache__")) for part in Path(name).parts)
-            if name not in files and not is_hidden and not any(map(path.resolve().is_relative_to, private)):
-                files[name] = path
-                names.update(_mentions(path))
-    return files
+    while True:
+        names = {name for name in names if 0 < len(name) < 200 and name.isprintable() and name[0] != "/"}
+        folders = {*names, *(str(Path(name).parent) for name in files if name.endswith(".py"))}
+        found = {str(path.relative_to(root)): path for root in roots[::-1] for path in _meant(root, names, folders)}
+        new = {name: path for name, path in found.items() if name not in files and _may_travel(name, path, private)}
+        if not new:
+            return files
+        files |= new
+        names.update(name for path in new.values() for name in _mentions(path))
+
+
+def _may_travel(name: str, path: Path, private: Collection[Path]) -> bool:
+    is_hidden = any(part.startswith(".") or part in _NEVER for part in Path(name).parts)
+    return not is_hidden and not any(map(path.resolve().is_relative_to, private))
 
 
 def _meant(root: Path, names: Iterable[str], folders: Iterable[str]) -> Iterator[Path]:
-    """A module, a package with all that is in it, or a file, which may lie in a folder that is named apart."""
-    places = [root, *(root / name for name in folders if name.isidentifier() and os.path.isdir(root / name))]  # noqa: PTH112
-    for name in (name for name in names if not name.startswith("/")):
-        candidates = [place / name for place in places]
-        if (top := name.partition(".")[0]).isidentifier() and top != "acc_ray":
-            candidates.append(root / f"{top}.py")
-            candidates += (root / top).rglob("*" if os.path.isfile(root / top / "__init__.py") else "*.py")  # noqa: PTH113
-        yield from filter(os.path.isfile, candidates)  # which, unlike Path's, takes any text
+    """A file, a module, or a package with all that is in it. It may lie in a folder that is named apart."""
+    inner = (root / name for folder in folders for name in (folder, folder.replace(".", "/").strip("/")))
+    for place in {root, *(folder for folder in inner if ".." not in folder.parts and os.path.isdir(folder))}:  # noqa: PTH112
+        for name in names:
+            candidates = [place / name]
+            if all(map(str.isidentifier, parts := name.split("."))) and parts[0] != "acc_ray":
+                for module in (place.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
+                    candidates.append(module.with_suffix(".py"))
+                    candidates += module.rglob("*") if os.path.isfile(module / "__init__.py") else ()  # noqa: PTH113
+            yield from filter(os.path.isfile, candidates)  # which, unlike Path's, takes any text
 
 
 def _mentions(path: Path) -> Iterator[str]:
