@@ -104,7 +104,7 @@ def from_update(journal: Journal, path: Path, by: str | None) -> Deployment:
     except (OSError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} is no signed update ({error}). Make one with `acc role sign`.") from None
     control, signed = journal.control(), update.role
-    current = control.roles[signed.name].version if signed.name in control.roles else 0
+    current = control.version_of(signed.name)
     if update.collective != control.uuid:
         raise Refused(f"That update was signed for another collective than {control.name!r}.")
     if not is_signed(control.keys[ARBITER], control.role_message(signed), signed.signature):

@@ -192,6 +192,9 @@ class Control:
     def users_policy(self) -> str | None:
         return self._checked(self.policy).artifact if self.policy else None
 
+    def version_of(self, role: str) -> int:
+        return self.roles[role].version if role in self.roles else 0
+
     def setpoints_of(self, role: str) -> ev.SetpointsSigned:
         return self.setpoints.get(role) or ev.SetpointsSigned(role, {})
 
@@ -291,7 +294,7 @@ class Control:
 
     def sign_role(self, key: Key, definition: JsonObject, import_roots: tuple[str, ...]) -> ev.RoleSigned:
         name = definition["name"]
-        version = self.roles[name].version + 1 if name in self.roles else 1
+        version = self.version_of(name) + 1
         unsigned = ev.RoleSigned(name, version, definition, import_roots, b"")
         return msgspec.structs.replace(unsigned, signature=key.sign(self.role_message(unsigned)))
 

@@ -30,7 +30,7 @@ from acc_ray.core.values import Json, JsonObject
 class _Event(Value, frozen=True, tag_field="kind"):
     @property
     def kind(self) -> str:
-        return _KINDS[type(self)]
+        return KINDS[type(self)]
 
 
 # Control events. Each one raises the control version.
@@ -504,7 +504,7 @@ TaskEvent = (
 MemoryEvent = Remembered | NoteSigned
 Event = ControlEvent | MemoryEvent | EnvelopeRefused | TaskEvent
 
-_KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
+KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode
 decode_event = msgspec.json.Decoder(Event).decode
 

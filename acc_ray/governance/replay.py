@@ -118,7 +118,7 @@ class History:
     def __init__(self, journal: Journal, candidate: Candidate) -> None:
         self._journal, self._candidate = journal, candidate
         self._until = journal.head().seq
-        self._control = [*journal.records(kinds=[str(kind.__struct_config__.tag) for kind in _OF_THE_GATE])]
+        self._control = [*journal.records(kinds=[ev.KINDS[kind] for kind in _OF_THE_GATE])]
         self._versions = [record.seq for record in self._control]
         self.gate = lru_cache(64)(self._gate)
         self._constitution = lru_cache(4)(self._load_constitution)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ class Rebuilt:
     def recall(self, task_id: str, before: int) -> None:
         """Take up a task again that was let go of, for its retry or its feedback."""
         scratch = Tables(Head())
-        for record in self._journal.histories([task_id], before - 1).get(task_id, ()):
+        for record in takewhile(lambda record: record.seq < before, self._journal.records(0, task_id)):
             scratch.apply(record.seq, record.at, task_id, record.body)
         if task_id in scratch.tasks:
             self.tables.tasks[task_id] = scratch.tasks[task_id]

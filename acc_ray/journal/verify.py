@@ -4,11 +4,14 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
+from contextlib import closing
 
 import msgspec
 
+from acc_ray.journal.rebuilding import Query, Rebuilt
 from acc_ray.core import events as ev
-from acc_ray.core.control import Control
+from acc_ray.core.control import Control, Signed
 from acc_ray.core.decisions import asked_digest, is_authentic
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.errors import AccError, JournalError
@@ -23,12 +26,16 @@ from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.tables import Tables
 
-_ONLY_WRITER: dict[type, str] = {
-    **dict.fromkeys([ev.KeyRegistered, ev.KeyRotated, ev.RoleSigned, ev.Configured, *get_args(Signed)], ARBITER),
-    **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], OPERATOR),
-    **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved], OPERATOR),
-    **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], BRIDGE),
+_ONLY_WRITERS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys([ev.Forgotten, ev.CheckpointsPruned], (OPERATOR, ARBITER)),
+    ev.CollectiveCreated: (ARBITER,),
+    **dict.fromkeys([ev.KeyRegistered, ev.KeyRotated, ev.RoleSigned, ev.Configured, *get_args(Signed)], (ARBITER,)),
+    **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], (OPERATOR,)),
+    **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved], (OPERATOR,)),
+    **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], (BRIDGE,)),
 }
+_OF_TASKS = frozenset(get_args(ev.TaskEvent))
+_NOTHING_MORE_TO_CHECK = {ev.ToolIntended, ev.ModelStreamed, ev.ModelReplied, ev.TaskEnded, ev.TaskClaimed, ev.TaskParked}
 
 
 @dataclass(frozen=True)
@@ -77,10 +84,13 @@ def _verify(journal: Journal, seal_files: Sequence[Path]) -> Verification:
     audit = _Audit(journal)
     try:
         seals += filter(None, [Seal.newest(journal)])
-        stored = _stored_tables(journal)
-        for row in _rows(journal, stored.head.seq):
-            audit.check(row)
-        audit.finish(seals, stored)
+        audit.check_up_to(journal.db.query, journal.head().seq)
+        with closing(Journal(journal.home)) as still, still.db.snapshot() as db:  # short, so as not to hold up the log
+            head = Head(*db.query("SELECT * FROM head")[0])
+            if (last := db.query("SELECT max(seq) FROM events")[0][0] or 0) > head.seq:
+                raise _Bad(head.seq + 1, f"events up to {last} lie past the head")
+            audit.check_up_to(db.query, head.seq)
+            audit.finish(seals, db.query, head)
     except _Bad as bad:
         return Verification(False, min(audit.seq, bad.seq - 1), 0, bad.seq, bad.problem)
     except AccError as error:
@@ -90,43 +100,27 @@ def _verify(journal: Journal, seal_files: Sequence[Path]) -> Verification:
     return Verification(True, audit.seq, max((seal.seq for seal in seals), default=0))
 
 
-def _stored_tables(journal: Journal) -> Tables:
-    with journal.db.snapshot() as db:
-        head = Head(*db.query("SELECT * FROM head")[0])
-        if (last := db.query("SELECT max(seq) FROM events")[0][0] or 0) > head.seq:
-            raise _Bad(head.seq + 1, f"events up to {last} lie past the head")
-        return Tables(
-            head,
-            {row[0]: TaskRow(*row) for row in db.query("SELECT * FROM tasks")},
-            {row[0]: DecisionRow(*row) for row in db.query("SELECT * FROM decisions")},
-            {row[0]: ControlRow(*row) for row in db.query("SELECT * FROM control")},
-        )
-
-
-def _rows(journal: Journal, last: int) -> Iterator[Row]:
-    after = -(2**62)
-    while page := journal.db.query(
-        f"SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {PAGE}", [after, last]
-    ):
-        yield from page
-        after = page[-1][0]
-
-
-@dataclass
 class _Audit:
-    journal: Journal
-    seq: int = 0
-    hash: bytes = Head().hash
-    signed: int = 0  # the last event under a good signature
-    writer: str = ""
-    control: Control = field(default_factory=Control)
-    tables: Tables = field(default_factory=lambda: Tables(Head()))
-    asked: dict[str, str] = field(default_factory=dict)  # digests of open decisions
-    erased: dict[str | int, int] = field(default_factory=dict)  # tasks and events that a tombstone has yet to name
-    saved: dict[int, str] = field(default_factory=dict)  # the artifacts of checkpoints, which a later event may prune
+    def __init__(self, journal: Journal) -> None:
+        self.journal, self.control, self.rebuilt = journal, Control(), Rebuilt(journal)
+        self.seq, self.hash = 0, Head().hash
+        self.signed = 0  # the last event under a good signature
+        self.writer, self.key = "", ""  # of the commit that is being read, as it began
+        self.asked: dict[str, str] = {}  # digests of open decisions
+        self.erased: dict[str | int, int] = {}  # tasks and events that a tombstone has yet to name
+        self.saved: dict[int, str] = {}  # the artifacts of checkpoints, which a later event may prune
 
-    def check(self, row: Row) -> None:
-        seq, at, kind, task_id, writer, digest, link, signature, salt, body = row
+    def check_up_to(self, query: Query, last: int) -> None:
+        sql = f"SELECT * FROM events WHERE seq > ? AND seq <= ? ORDER BY seq LIMIT {PAGE}"
+        while page := query(sql, [self.seq or -(2**62), last]):
+            for row in page:
+                self.check(*row)
+            self.rebuilt.let_go()
+
+    def check(
+        self, seq: int, at: float, kind: str, task_id: str | None, writer: str, digest: bytes, link: bytes,
+        signature: bytes | None, salt: bytes, body: bytes | None,
+    ) -> None:
         if seq != self.seq + 1:
             raise _Bad(self.seq + 1, "it is missing")
         try:
@@ -137,7 +131,9 @@ class _Audit:
             event = None if body is None else ev.decode_event(body)
         except (TypeError, ValueError, struct.error):
             raise _Bad(seq, "it is malformed") from None
-        if self.signed < self.seq and writer != self.writer:
+        if self.signed == self.seq:
+            self.writer, self.key = writer, self.control.keys.get(writer, "")
+        elif writer != self.writer:
             raise _Bad(self.signed + 1, "its commit has no signature")
         if event is not None:
             self._check_event(seq, at, kind, task_id, writer, event)
@@ -146,48 +142,53 @@ class _Audit:
         else:
             self.erased.setdefault(task_id or seq, seq)
         if signature is not None:
-            key = self.control.keys.get(writer, "")
+            key = self.key or self.control.keys.get(writer, "")  # the first commit brings its own
             if not isinstance(signature, bytes) or not is_signed(key, chain.commit_message(link), signature):
                 raise _Bad(self.signed + 1, f"its commit, which ends at {seq}, was not signed by {writer!r}")
             self.signed = seq
-        self.seq, self.hash, self.writer = seq, link, writer
+        self.seq, self.hash = seq, link
 
     def _check_event(self, seq: int, at: float, kind: str, task_id: str | None, writer: str, event: ev.Event) -> None:
-        if event.kind != kind or isinstance(event, ev.TaskEvent) == (task_id is None):
+        sort = type(event)
+        if ev.KINDS[sort] != kind or (sort in _OF_TASKS) == (task_id is None):
             raise _Bad(seq, "its header and body disagree")
-        is_allowed = _ONLY_WRITER.get(type(event), writer) == writer
-        if isinstance(event, ev.Forgotten | ev.CheckpointsPruned):
-            is_allowed = writer in (OPERATOR, ARBITER)
-        if not is_allowed or isinstance(event, ev.CollectiveCreated) != (seq == 1):
+        if sort in _ONLY_WRITERS and (writer not in _ONLY_WRITERS[sort] or (sort is ev.CollectiveCreated) != (seq == 1)):
             raise _Bad(seq, f"{writer!r} may not write {kind} here")
         if task_id in self.erased:
             raise _Bad(self.erased[task_id], "its body was erased, and the rest of its task was not")
-        self.tables.apply(seq, at, task_id, event)
-        self._check_content(seq, task_id, event)
+        if task_id and task_id not in self.rebuilt.tables.tasks and sort is not ev.TaskAccepted:
+            self.rebuilt.recall(task_id, seq)
+        self.rebuilt.tables.apply(seq, at, task_id, event)
+        if sort not in _NOTHING_MORE_TO_CHECK:
+            self._check_content(seq, task_id, event)
 
     def _check_content(self, seq: int, task_id: str | None, event: ev.Event) -> None:
-        if isinstance(event, ev.ControlEvent):
+        if isinstance(event, ev.RoleSigned) and event.version != self.control.version_of(event.name) + 1:
+            raise _Bad(seq, "it does not follow the role's last version")
+        if task_id is None and isinstance(event, ev.ControlEvent):
             self.control.apply(seq, event)
         match event:
+            case ev.ToolFinished(artifact=None):
+                pass
+            case ev.TaskAccepted():
+                for image in event.request.images:
+                    self.journal.artifact(image)
             case ev.RoleSigned():
-                for code in self.control.role(event.name).code:
+                for code in self.control.declared_role(event.name).code:
                     if code.artifact:
                         self.journal.artifact(code.artifact)
                 if bundle := bundle_in(event.import_roots):
                     self.journal.artifact(bundle)
-            case ev.ToolFinished(artifact=str(artifact)):
+            case _ if isinstance(event, Signed) and not self.control.is_arbiters(event):
+                raise _Bad(seq, "the arbiter did not sign it")
+            case ev.ToolFinished(artifact=str(artifact)) | ev.PolicySigned(artifact=str(artifact)):
                 self.journal.artifact(artifact)
-            case ev.TaskAccepted():
-                for image in event.request.images:
-                    self.journal.artifact(image)
             case ev.CheckpointSaved(file=file) | ev.CheckpointRestored(file=file) if file.artifact:
                 self.saved[seq] = file.artifact
             case ev.Forgotten():
                 named: list[str | int] = [*event.tasks, *event.events]
                 for erased in named:
                     self.erased.pop(erased, None)
-            case ev.NoteSigned() | ev.ReflexSigned() if not self.control.is_arbiters(event):
-                raise _Bad(seq, "the arbiter did not sign it")
             case ev.DecisionRequested():
                 self.asked[event.id] = asked_digest(task_id or "", event)
             case ev.DecisionAnswered():
@@ -196,15 +197,15 @@ class _Audit:
                 if needs_person and not is_authentic(self.control, digest, event):
                     raise _Bad(seq, "the operator did not sign this answer")
 
-    def finish(self, seals: Sequence[Seal], stored: Tables) -> None:
-        if self.seq < max(stored.head.seq, 1):
-            raise _Bad(self.seq + 1, f"it is missing: the tail was cut, and the head names event {stored.head.seq}")
+    def finish(self, seals: Sequence[Seal], query: Query, head: Head) -> None:
+        if self.seq < max(head.seq, 1):
+            raise _Bad(self.seq + 1, f"it is missing: the tail was cut, and the head names event {head.seq}")
         if self.signed < self.seq:
             raise _Bad(self.signed + 1, "its commit has no signature")
         if self.erased:
             raise _Bad(min(self.erased.values()), "its body was erased, and no tombstone names it")
         for seal in seals:
-            if problem := seal.problem(self.journal, self.control.uuid, self.control.keys[ARBITER]):
+            if problem := seal.problem(self.journal, self.control):
                 raise _Bad(min(seal.seq, self.seq + 1), problem)
         for seq in (
             (record.seq for record in self.journal.checkpoints() if record.seq in self.saved) if self.saved else ()
@@ -213,13 +214,5 @@ class _Audit:
                 self.journal.artifact(self.saved[seq])
             except AccError:
                 raise _Bad(seq, "the file that it saved is missing or altered") from None
-        for name in ("tasks", "decisions", "control"):
-            rebuilt, found = getattr(self.tables, name), getattr(stored, name)
-            if wrong := [id for id in rebuilt.keys() | found.keys() if rebuilt.get(id) != found.get(id)]:
-                seq, id = min((rebuilt[id].seq if id in rebuilt else self.seq, id) for id in wrong)
-                raise _Bad(seq, f"row {id!r} of the {name} table does not follow from the events")
-        if (
-            msgspec.structs.replace(self.tables.head, format=stored.head.format, seq=self.seq, hash=self.hash)
-            != stored.head
-        ):
-            raise _Bad(self.seq, "the head row does not follow from the events")
+        if difference := self.rebuilt.difference(query, head, self.seq, self.hash):
+            raise _Bad(*difference)
