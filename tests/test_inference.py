@@ -74,6 +74,7 @@ def test_with_no_gpu_a_task_waits_out_a_cold_start_and_runs_on_the_embedded_mode
         with pytest.raises(HTTPError, match=str(status)):
             post(route["url"], **question | wrong)
 
+    assert "DEGRADED  inference" in cli("doctor").stdout
     cli("inference", "down")
     assert cli("inference", "status", code=1).stdout == "No model is served.\n"
 

@@ -138,6 +138,19 @@ def test_a_replica_takes_over_from_a_frozen_owner_which_can_then_write_nothing(u
     assert kinds(task).count("tool.finished") == 1
 
 
+@pytest.mark.own_engine
+def test_a_start_replaces_actors_whose_login_to_the_database_is_outdated(up, database, database_server, monkeypatch):
+    database_server.sql("CREATE ROLE former SUPERUSER LOGIN")
+    monkeypatch.setenv("ACC_JOURNAL_URL", database.replace("acc@", "former@"))
+    first = up()
+    first.close()
+    database_server.sql("ALTER ROLE former NOLOGIN")
+    database_server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'former'")
+    monkeypatch.setenv("ACC_JOURNAL_URL", database)
+    assert (team := up()).run("clerk", "hi").output == "answer: hi"
+    team.stop()
+
+
 def test_the_arbiter_replaces_an_actor_that_ray_gave_up_on(up):
     import ray
 

@@ -79,6 +79,21 @@ def test_a_file_beside_a_module_of_no_package_travels_and_an_environment_or_a_pr
         set_up(home, tools=["data.till:price"])
 
 
+@pytest.mark.parametrize(
+    "reading",
+    [
+        'HERE.glob("data/*.csv")',
+        'os.listdir("data")',
+        '(HERE / "data").iterdir()',
+        'HERE / "data" / name',
+        'f"data/{name}"',
+    ],
+)
+def test_a_folder_that_is_listed_or_picked_from_travels_whole(job, home, reading):
+    write("job_tools.py", f"import acc_ray as acc\n@acc.tool(effect='read')\ndef price() -> str:\n    return {reading}")
+    assert carried(set_up(home, tools=["job_tools:price"])) == ["data/customers.csv", "data/prices.csv", "job_tools.py"]
+
+
 def test_a_bundle_is_unpacked_read_only(job, home):
     content = set_up(home, tools=["job_tools:price"]).artifacts[-1]
     folder = unpack(lambda digest: content, "0" * 64, home / "cache")

@@ -62,7 +62,7 @@ def node(context: typer.Context) -> None:
 
 
 def keep() -> None:
-    """Stay connected to Ray, and start the collective again whenever its cluster was lost."""
+    """Stay connected to Ray, and start a collective that lost its last cluster again on this one."""
     from acc_ray.client import keeper
 
     ending = threading.Event()

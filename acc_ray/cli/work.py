@@ -10,7 +10,7 @@ import typer
 
 import acc_ray as acc
 from acc_ray.cli.output import AsJson, note, say, say_json
-from acc_ray.core.errors import BadInput, NotFound, NotRunning
+from acc_ray.core.errors import BadInput, JournalError, NotFound, NotRunning
 
 if TYPE_CHECKING:
     from acc_ray.client.channel import PlanOptions
@@ -99,7 +99,7 @@ def map_file(
 
     try:
         raise typer.Exit(with_agents([role], work))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, JournalError):
         note("Interrupted. Finished rows are kept: run the same command again to go on.")
         raise
 

@@ -7,11 +7,13 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from acc_ray.client.inference import Inference
 from acc_ray.client.peers import peers_of
 from acc_ray.client.setup import Wishes, amended_roles, check_nats, default_roles, index_for, pin_all, signed_roles
 from acc_ray.client.status import status_of
 from acc_ray.config.project import Project
-from acc_ray.core.errors import AccError, ModelBusy, ModelUnavailable
+from acc_ray.core.errors import AccError, ModelBusy, ModelUnavailable, NotRunning
+from acc_ray.core.keys import OPERATOR
 from acc_ray.core.models import Model
 from acc_ray.core.proposals import AMENDABLE
 from acc_ray.core.roles import PinnedRole, Role, Sandbox
@@ -78,6 +80,8 @@ def examine(call_models: bool) -> Iterator[Finding]:
     if any(role.needs_memory for role in active):
         yield _memory(project, home, call_models)
     yield from _models(active, call_models)
+    if call_models and any(model.backend == "serve" for role in active for model in role.models):
+        yield from _served()
 
 
 def _drift(role: PinnedRole, signed: dict[str, PinnedRole], is_amended: bool) -> Finding:
@@ -96,6 +100,10 @@ def _collective(home: Home, policy: Policy) -> Iterator[Finding]:
         return
     journal = Journal.open(home)
     status, settings = status_of(journal), journal.control().settings
+    try:
+        journal.vault.key(OPERATOR)
+    except AccError as error:
+        yield Finding("BROKEN", "keys", str(error))
     if home.path.exists() and stat.S_IMODE(home.path.stat().st_mode) & 0o077:
         yield Finding("DEGRADED", "home", f"Other users can get into {home.path}. `acc up` makes it private again.")
     if status.running and settings and settings.policy != policy.digest:
@@ -202,13 +210,29 @@ def _models(roles: Sequence[PinnedRole], call: bool) -> Iterator[Finding]:
             yield Finding("OK", f"model {model.model or model.backend}", f"{model} {result}.")
 
 
+def _served() -> Iterator[Finding]:
+    try:
+        routes = Inference().status()
+    except AccError as error:
+        yield Finding("OK" if isinstance(error, NotRunning) else "BROKEN", "inference", str(error))
+        return
+    if not routes:
+        yield Finding("BROKEN", "inference", "No model is served. Run `acc inference up`.")
+    for route in routes:
+        is_stand_in = route.engine == "embedded" and "smollm2" not in route.model.lower()
+        level: Level = "BROKEN" if route.state in ("failed", "down") else "DEGRADED" if is_stand_in else "OK"
+        yield Finding(
+            level, "inference", f"{route.model} is {route.state}, on the {route.engine} engine. {route.problem}"
+        )
+
+
 def _try(model: Model, call: bool) -> str | AccError | None:
     try:
         api_key(model)
         if model.backend == "embedded" and not is_ready(model.model):
             return "is not on this machine yet. The first start fetches it, as does `acc models pull`"
         if model.backend == "serve":
-            return "was not called. `acc inference status` shows how it stands"
+            return "was not called"
         if not call:
             return "was not called"
         how = asyncio.run(probe(model))

@@ -29,6 +29,7 @@ def keep(ending: threading.Event) -> None:
     project = Project.load()
     home, address = project.home(None, None), project.settings.ray.address or "auto"
     cluster, is_owed, complaint = Cluster.join(address), False, ""
+    log.warning("Keeping %s on %s.", project.name_in(home), cluster.holder)
     try:
         while not ending.is_set():
             if not cluster.connected:

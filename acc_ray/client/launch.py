@@ -113,7 +113,12 @@ def connect(
             and cluster.is_available(address)
         ):
             joined = cluster.Cluster.join(address)
-            place = home_on_cluster(project.collective(name)) or place
+            theirs = home_on_cluster(project.collective(name)) or place
+            place = (
+                place
+                if place.database and place.wrapping_key() and (journal or project.settings.journal.url)
+                else theirs
+            )
         opened = Journal.open(place)
         if (found := opened.control().name) != (name := project.name_in(place, name)):
             raise NotFound(f"{place.path} is the home of collective {found!r}, not of {name!r}.")

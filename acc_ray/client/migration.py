@@ -5,7 +5,7 @@ from contextlib import closing
 from acc_ray.config.project import Project
 from acc_ray.core.errors import AccError
 from acc_ray.journal import migration
-from acc_ray.journal.home import Home
+from acc_ray.journal.home import WRAPPING_KEY, Home
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.holder import holder_of
 
@@ -27,6 +27,8 @@ def migrate(url: str | None) -> str:
             found = migration.migrate(source, target)
     old = f"{source.db}" if home.database else f"journal.db and keys/ in {home.path}"
     setting = "Set journal.url or ACC_JOURNAL_URL to the new place" if url else "Unset journal.url and ACC_JOURNAL_URL"
+    if target.database and not target.database.key:
+        setting += f", and {WRAPPING_KEY} to the secret in {target.path / 'journal-key'}, which now wraps its keys"
     return (
         f"Moved {name}, and verified its {found.events:,} events. {setting}, then run `acc up`.\n"
         f"The old copy takes no more writes, and forgetting does not reach it. Remove it when you wish: {old}."

@@ -241,7 +241,8 @@ class Postgres:
             return engine.lock_is_stuck()
         if isinstance(error, psycopg.DataError | psycopg.errors.ProgramLimitExceeded):
             return BadInput(f"PostgreSQL cannot hold this name: {cause}. Use a shorter, printable one.")
-        return JournalError(f"The journal in {self} cannot be used: {cause}. Check journal.url and the server.")
+        fix = "Give it in journal.url or PGPASSWORD" if "no password" in cause else "Check journal.url and the server"
+        return JournalError(f"The journal in {self} cannot be used: {cause}. {fix}.")
 
 
 @lru_cache(1024)

@@ -60,7 +60,7 @@ class Vault:
     def _locked(self) -> AccError:
         return AccError(
             f"The keys in {self._db} are wrapped under a secret that this process lacks. Set {WRAPPING_KEY} as it was "
-            "at the collective's first start. If it was not set then, take it from the file journal-key in that home."
+            "when they were put there. If it was not set then, take it from the file journal-key in that home."
         )
 
 

@@ -29,7 +29,7 @@ class Route:
 
 
 def route_in(app: Any, model: str, engine: str, url: str, is_listening: bool) -> Route:
-    """From Serve's status of an application. By the model's own deployment, so that one model's trouble holds up no other."""
+    """From Serve's status of an application. By the model's own deployment, so that no other holds it up."""
     own = app.deployments.get(EMBEDDED if engine == EMBEDDED else deployment_name(model))
     states, said = (own.replica_states, own.message.strip()) if own else ({}, app.message.strip())
     running, problem = states.get("RUNNING", 0), said.rpartition("\n")[2][:400]

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import os
+import re
 import sys
 import zlib
 from collections.abc import AsyncIterator, Callable
@@ -32,11 +33,12 @@ from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.roster import Member, model_member
 
 START_TIMEOUT, PEER_TIMEOUT = 180.0, 3.0
+_OURS = re.compile(r"arbiter|observer|memory|bridge|model\.\w+|.+-\d+")
 
 
 class _Shell:
     async def __init__(self, site: Site, namespace: str, member: Member) -> None:  # type: ignore[misc]
-        self._site = site = replace(site, home=site.home.here())
+        self._site = site = replace(site, home=site.home.here(), here=ray.get_runtime_context().get_node_id())
         log_to_home(site.home, member.name)
         self._inner = self._open(RayHost(site, namespace), member)
         gc.freeze()  # the imports are most of the heap, and full collections need not walk them
@@ -196,6 +198,11 @@ class RayHost:
                 await self.call(name, "stop", drain)
         self.kill(name)
 
+    def kill_all(self) -> None:
+        for actor in ray.util.list_named_actors(all_namespaces=True):
+            if actor["namespace"] == self.namespace and _OURS.fullmatch(actor["name"]):
+                self.kill(actor["name"])
+
     def kill(self, name: str) -> None:
         with suppress(ValueError):
             ray.kill(ray.get_actor(name, self.namespace))
@@ -235,6 +242,7 @@ class RayHost:
             max_restarts=-1,
             max_concurrency=100_000,  # work is bounded by the agent, so that a stop always gets through
             num_cpus=0,
+            memory=1,  # Ray puts an actor that asks for nothing on a node at random, whatever it prefers
             enable_task_events=False,
             scheduling_strategy=self._placement(member),
         ).remote(self._site, self.namespace, member)
@@ -251,7 +259,7 @@ class RayHost:
 
 
 def _node_for(agent_id: str) -> str:
-    """A role's agents take the nodes in turn, which Ray's own SPREAD does not do for actors that reserve nothing.
+    """A role's agents take the nodes in turn, so that the loss of one leaves siblings.
 
     They keep off a head with no CPUs, and off GPU nodes, which they would keep from scaling down.
     """

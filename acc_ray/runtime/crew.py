@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any, Protocol
 
-from acc_ray.core.errors import AccError
+from acc_ray.core.errors import AccError, JournalError
 from acc_ray.core.keys import ARBITER
 from acc_ray.journal.home import Home
 from acc_ray.runtime.cluster import Cluster
@@ -46,6 +46,7 @@ class RayCrew:
         return await self._host.call(name, method, *arguments)
 
     async def command(self, method: str, *arguments: object) -> None:
+        has_cleared = False
         for attempts_left in reversed(range(5)):
             await self._host.ensure(Member(ARBITER, "arbiter"))
             try:
@@ -54,6 +55,11 @@ class RayCrew:
                     await self._host.ensure(Member(ARBITER, "arbiter"))
                 await self.call(ARBITER, method, *arguments)
                 return
+            except JournalError:  # though this process can reach it: the actors may have a password that is outdated
+                if not self._site.home.database or has_cleared or not attempts_left:
+                    raise
+                self._host.kill_all()
+                has_cleared = True
             except ConnectionError as error:  # its commands can be given twice
                 if not attempts_left:
                     raise AccError(f"The collective cannot {method}: {error}") from None

@@ -28,6 +28,8 @@ class Site:
     uuid: str = ""
     environment: str = ""  # the digest of the runtime environment that its actors have from Ray
 
+    here: str = ""  # the node of this actor
+
     def is_of(self, other: "Site") -> bool:
         """A copy of a home is another collective, though it has the same UUID."""
         return self.uuid == other.uuid and bool(self.home.database or self.home == other.home)
@@ -40,7 +42,7 @@ class Presence:
         self.journal = Journal.open(site.home)
         self.incarnation = f"{name}/{socket.gethostname()}/{os.getpid()}/{secrets.token_hex(3)}"
         self._leases, self._cluster, self._on_fenced = Leases(self.journal), site.cluster, on_fenced
-        self._leases.take(Lease.new(name, self.incarnation, os.getpid(), site.node), site.cluster)
+        self._leases.take(Lease.new(name, self.incarnation, os.getpid(), site.here), site.cluster)
         self.journal.db.waits_out_outages = False
         self._stopped = threading.Event()
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()

@@ -3,6 +3,7 @@
 import ast
 import fcntl
 import io
+import logging
 import os
 import pickletools
 import re
@@ -21,6 +22,9 @@ from acc_ray.journal.home import open_private
 MAX_BYTES = 32 * 2**20
 _INSTALLED = ("site-packages", "dist-packages")
 _NEVER = (*_INSTALLED, "__pycache__", "acc_ray")
+_TAKE_PATHS = ("Path", "join", "joinpath", "with_name", "listdir", "scandir", "walk", "glob", "iglob", "rglob")
+_PATTERN = "glob:"
+log = logging.getLogger("acc_ray")
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[\w+/]{20}")
 
 
@@ -42,6 +46,11 @@ def pack(role: PinnedRole, artifacts: list[bytes], roots: Sequence[str], private
             entry = zipfile.ZipInfo(name)  # with no time, so the same files give the same digest
             entry.external_attr = (0o500 if os.access(path, os.X_OK) else 0o400) << 16
             archive.writestr(entry, content)
+    if data := sorted(name for name in files if not name.endswith(".py")):
+        more = f" and {len(data) - 10} more" * (len(data) > 10)
+        log.warning(
+            "Role %r gets a read-only copy of %s%s, kept in the journal.", role.name, ", ".join(data[:10]), more
+        )
     if not files:
         return tuple(installed)
     artifacts.append(buffer.getvalue())
@@ -96,6 +105,8 @@ def _meant(root: Path, names: Iterable[str], folders: Iterable[str]) -> Iterator
     for place in {root, *(folder for folder in inner if ".." not in folder.parts and os.path.isdir(folder))}:  # noqa: PTH112
         for name in names:
             candidates = [place / name]
+            with suppress(ValueError):
+                candidates += place.glob(name.removeprefix(_PATTERN)) if name.startswith(_PATTERN) else ()
             if all(map(str.isidentifier, parts := name.split("."))) and parts[0] != "acc_ray":
                 for module in (place.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
                     candidates.append(module.with_suffix(".py"))
@@ -104,8 +115,22 @@ def _meant(root: Path, names: Iterable[str], folders: Iterable[str]) -> Iterator
 
 
 def _mentions(path: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse(path.read_bytes())) if path.suffix == ".py" else ():
-            match node:
-                case ast.alias(name=name) | ast.ImportFrom(module=str(name)) | ast.Constant(value=str(name)):
-                    yield name
+    try:
+        nodes = [*ast.walk(ast.parse(path.read_bytes()))] if path.suffix == ".py" else []
+    except (SyntaxError, ValueError):
+        return
+    on_the_way = {node.left for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.right, ast.Constant)}
+    for node in nodes:
+        listed = ""  # a folder or a pattern, of whose files any may be read
+        match node:
+            case ast.alias(name=name) | ast.ImportFrom(module=str(name)) | ast.Constant(value=str(name)):
+                yield name
+            case ast.BinOp(op=ast.Div(), right=ast.Constant(value=str(name))) if node not in on_the_way:
+                listed = name
+            case ast.Call(func=ast.Name(id=called) | ast.Attribute(attr=called), args=given) if called in _TAKE_PATHS:
+                texts = [each.value for each in given if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+                listed = "" if node in on_the_way else "/".join(texts)
+            case ast.JoinedStr(values=[ast.Constant(value=str(start)), *_]):
+                listed = start.rpartition("/")[0]
+        if listed.strip("./") and listed[0] != "/":
+            yield from (_PATTERN + listed, f"{_PATTERN}{listed}/**/*")
