@@ -7,7 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
-from helpers import Cast, ChatServer, missing, serving
+from helpers import Cast, ChatServer, missing, serving, stop_and_replay
 from postgres import find_programs, postgres
 from shop import Shop
 from world import World
@@ -102,7 +102,7 @@ def start(model, home):
             team = acc.testing.start(
                 [clerk], on, home=home, headless=headless, index=index, rebuild_index=rebuild_index
             )
-            stack.callback(lambda: team.status().running and team.stop(drain=0))
+            stack.callback(stop_and_replay, team)
             return team
 
         yield start
@@ -117,7 +117,7 @@ def cast(home):
             model = Cast(scripts)
             quiet = [role if "memory" in role.model_fields_set else role.but(memory=False) for role in roles]
             team = acc.testing.start([role.but(instructions=f"<{role.name}>") for role in quiet], model, home=home)
-            stack.callback(lambda: team.status().running and team.stop(drain=0))
+            stack.callback(stop_and_replay, team)
             team.scripts = model.scripts
             return team
 
@@ -211,3 +211,9 @@ def world(tmp_path, monkeypatch):
     with ExitStack() as stack:
         world = World(tmp_path, stack)
         yield world
+
+
+@pytest.fixture
+def quick_arbiter(monkeypatch):
+    for name in ("governor.LOOK_EVERY", "governor.LEARN_EVERY", "librarian.DRIFT_EVERY"):
+        monkeypatch.setattr(f"acc_ray.runtime.{name}", 0.02)

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import acc_ray as acc
+from acc_ray.core.errors import JournalDamaged, JournalError
 from acc_ray.core.models import EMBEDDED_MODEL
 from acc_ray.core.prompts import RECALLED
 from acc_ray.journal.home import Home
@@ -70,6 +71,14 @@ def until(condition, timeout=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+def stop_and_replay(team):
+    """So every test is also one of replay: whatever the gate ruled in it follows from the journal."""
+    if team.status().running:
+        team.stop(drain=0)
+    with suppress(JournalDamaged, JournalError):  # on purpose
+        assert team.replay().changes == []
 
 
 def kinds(task):

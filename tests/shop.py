@@ -1,6 +1,7 @@
 """Tools for tests in one process, with their effects in plain sight."""
 
 import asyncio
+import json
 
 import acc_ray as acc
 
@@ -32,3 +33,9 @@ class Shop:
 
 
 BIG = acc.Rule("big-refund", tool="refund", when={"cents": {"gt": 10_000}}, then="ask")
+
+
+def refunder(prompt):
+    """A model that refunds what its input says."""
+    last = prompt.messages[-1]
+    return "Done." if last["role"] == "tool" else acc.testing.call("refund", **json.loads(last["content"]))

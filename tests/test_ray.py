@@ -1,12 +1,17 @@
 """Real actors on a real Ray cluster, with real kills."""
 
+import asyncio
+import ctypes
 import importlib
 import os
+import random
 import signal
 import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -15,6 +20,8 @@ from helpers import kinds, until, waiting, write
 from pydantic import BaseModel
 
 import acc_ray as acc
+from acc_ray.journal.home import Home
+from acc_ray.journal.journal import Journal
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -117,25 +124,66 @@ def test_agents_and_stop_all_work_while_the_arbiter_is_frozen_and_it_comes_back_
     until(lambda: team.verify().sealed == team.status().events)
 
 
-def test_a_replica_takes_over_from_a_frozen_owner_which_can_then_write_nothing(up, ledger):
+@pytest.mark.parametrize("with_the_lock", [False, True])
+def test_a_frozen_agent_is_replaced_before_its_lease_runs_out_and_never_acts_again(up, ledger, home, with_the_lock):
     @acc.tool(effect="read")
-    def look() -> str:
-        with ledger.open("a") as file:
-            print(os.getpid(), file=file)
-        time.sleep(1)
+    def freeze() -> str:
+        if not ledger.exists():
+            ledger.write_text(str(os.getpid()))
+            with Journal.open(Home.at(home)).db.transaction() if with_the_lock else nullcontext():
+                os.kill(os.getpid(), signal.SIGSTOP)
         return f"seen by {os.getpid()}"
 
-    team = up(look, replicas=2)
-    task = team.submit("clerk", "look")
+    team = up(freeze)
+    task = team.submit("clerk", "freeze")
     frozen = int(until(lambda: lines(ledger))[0])
-    with team._journal.db.transaction():
-        os.kill(frozen, signal.SIGSTOP)
-        time.sleep(0.1)
     result = task.result(40)
-    os.kill(frozen, signal.SIGCONT)
-    time.sleep(1.5)
-    assert str(frozen) not in result.output
-    assert kinds(task).count("tool.finished") == 1
+    assert (str(frozen) in result.output, psutil.pid_exists(frozen)) == (False, False)
+    assert kinds(task).count("tool.finished") == 1 and "frozen" in until(lambda: team.agents()[0].why)
+
+
+def test_an_agent_that_is_only_busy_is_left_alone(up):
+    @acc.tool(effect="write")
+    def hold_the_gil() -> str:
+        ctypes.PyDLL(None).sleep(7)
+        return "done"
+
+    assert up(hold_the_gil).run("clerk", "hold_the_gil").output == "answer: done"
+
+
+@pytest.mark.parametrize("change", ["stop", "rule"])
+def test_once_a_change_has_returned_no_intent_commits_under_the_old_version_with_the_arbiter_dead(up, change):
+    import ray
+
+    @acc.tool(effect="write")
+    async def pay() -> str:
+        await asyncio.sleep(random.random())
+        return "paid"
+
+    team = up(pay, replicas=2)
+    ray.kill(ray.get_actor("arbiter", team.name), no_restart=True)
+    with ThreadPoolExecutor(1) as pool:
+        batch = pool.submit(team.map, "clerk", ["pay"] * 1000, concurrency=512)
+        until(lambda: sum(record.kind == "tool.intended" for record in team.events()) > 50)
+        team.stop_all() if change == "stop" else team.role("clerk").add_rule(acc.Rule("no", tool="pay", then="deny"))
+        batch.result()
+    recorded = [record.kind for record in team.events()]
+    after = recorded[recorded.index("stop.changed" if change == "stop" else "rule.signed") :]
+    assert "tool.intended" not in after and after.count("task.parked" if change == "stop" else "task.ended") > 512
+
+
+@pytest.mark.own_engine
+def test_a_start_replaces_actors_whose_login_to_the_database_is_outdated(up, database, database_server, monkeypatch):
+    database_server.sql("CREATE ROLE former SUPERUSER LOGIN")
+    monkeypatch.setenv("ACC_JOURNAL_URL", database.replace("acc@", "former@"))
+    first = up()
+    first.close()
+    database_server.sql("ALTER ROLE former NOLOGIN")
+    database_server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'former'")
+    monkeypatch.setenv("ACC_JOURNAL_URL", database)
+    team = up()
+    assert team.run("clerk", "hi").output == "answer: hi"
+    team.stop()
 
 
 def test_the_arbiter_replaces_an_actor_that_ray_gave_up_on(up):

@@ -1,6 +1,6 @@
 """Collectives in one process, with a wire between them that a test can cut and tap."""
 
-from helpers import Cast, said, until
+from helpers import Cast, said, stop_and_replay, until
 
 import acc_ray as acc
 
@@ -16,7 +16,7 @@ class World:
     def start(self, name, *roles, home=None, options=None, **scripts):
         model, roles = Cast(scripts), [role.but(instructions=f"<{role.name}>") for role in roles]
         team = acc.testing.start(roles, model, name=name, home=self._folder / (home or name), **options or {})
-        self._stack.callback(lambda: team.status().running and team.stop(drain=0))
+        self._stack.callback(stop_and_replay, team)
         team.scripts = model.scripts
         return team
 

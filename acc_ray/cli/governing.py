@@ -26,13 +26,20 @@ def get(role: Role, names: Names = None, as_json: AsJson = False) -> None:
     say_rows(f"Setpoints of {role}", [found[name] for name in names or found], as_json)
 
 
-def set_values(role: Role, values: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")], reason: Reason = "", by: By = None) -> None:
+def set_values(
+    role: Role,
+    values: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")],
+    reason: Reason = "",
+    by: By = None,
+) -> None:
     """Change setpoints, live. They outrank the role's files until they are reset."""
     acc.connect(attach=False).role(role).set(given := assignments(values), reason=reason, by=by)
     get(role, [*given])
 
 
-def pin(role: Role, names: list[str], off: Annotated[bool, typer.Option("--off", help="Unpin.")] = False, by: By = None) -> None:
+def pin(
+    role: Role, names: list[str], off: Annotated[bool, typer.Option("--off", help="Unpin.")] = False, by: By = None
+) -> None:
     """Keep the tuner off these setpoints."""
     acc.connect(attach=False).role(role).pin(*names, pinned=not off, by=by)
     get(role, names)
@@ -74,7 +81,9 @@ def nudge(agent: Agent, text: str, by: By = None) -> None:
     say(f"{agent} is {'nudged' if text.strip() else 'no longer nudged'}.")
 
 
-def level(agent: Agent, level: Annotated[int, typer.Argument(min=0, max=5)], reason: Reason = "", by: By = None) -> None:
+def level(
+    agent: Agent, level: Annotated[int, typer.Argument(min=0, max=5)], reason: Reason = "", by: By = None
+) -> None:
     """Put an agent on a level of the ladder. Level 5 retires it, for a successor."""
     from acc_ray.core.ladder import LEVELS
 
@@ -82,7 +91,12 @@ def level(agent: Agent, level: Annotated[int, typer.Argument(min=0, max=5)], rea
     say(f"{agent} is at level {level}: {LEVELS[level]}.")
 
 
-def isolate(agent: Agent, lift: Annotated[bool, typer.Option("--lift", help="Let it work again.")] = False, reason: Reason = "", by: By = None) -> None:
+def isolate(
+    agent: Agent,
+    lift: Annotated[bool, typer.Option("--lift", help="Let it work again.")] = False,
+    reason: Reason = "",
+    by: By = None,
+) -> None:
     """Take all work from an agent."""
     acc.connect(attach=False).agent(agent).isolate(reason, lift=lift, by=by)
     say(f"{agent} {'takes work again' if lift else 'is isolated. Its tasks go to its siblings, or wait'}.")
@@ -90,7 +104,9 @@ def isolate(agent: Agent, lift: Annotated[bool, typer.Option("--lift", help="Let
 
 def ingest(
     file: Annotated[typer.FileBinaryRead, typer.Argument(help="JSON Lines, or - for a stream on standard input.")],
-    enforce: Annotated[bool | None, typer.Option("--enforce/--observe", help="By default, compliance.runtime_enforce.")] = None,
+    enforce: Annotated[
+        bool | None, typer.Option("--enforce/--observe", help="By default, compliance.runtime_enforce.")
+    ] = None,
 ) -> None:
     """Take in events of Falco, Tetragon, RHACS or NetObserv."""
     from acc_ray.client.event_lines import batches
@@ -101,7 +117,11 @@ def ingest(
     enforce = settings.runtime_enforce if enforce is None else enforce
     for batch in batches(file):
         found = team.ingest_evidence(batch, enforce=enforce, programs=settings.runtime_programs)
-        events, unreadable, elsewhere = events + found.events, unreadable + found.unreadable, elsewhere + found.elsewhere
+        events, unreadable, elsewhere = (
+            events + found.events,
+            unreadable + found.unreadable,
+            elsewhere + found.elsewhere,
+        )
         for rule, count in found.broken.items():
             note(f"{count} events break {rule}, which is {'enforced' if enforce else 'only observed'}.")
     if events == unreadable > 0:

@@ -118,11 +118,35 @@ _group(
 )
 _group("inference", "Serve models on the cluster.", inference.up, inference.status, inference.down, inference.render)
 _group("journal", "Move the journal between SQLite and PostgreSQL.", lifecycle.migrate)
-_group("role", "Check, compare and change roles, live.", roles.lint, roles.list_roles, roles.show, roles.diff, roles.history, roles.infuse, roles.reload, roles.sign, roles.rollback)
-_group("setpoints", "See and change setpoints, live.", governing.get, governing.set_values, governing.pin, governing.reset)
+_group(
+    "role",
+    "Check, compare and change roles, live.",
+    roles.lint,
+    roles.list_roles,
+    roles.show,
+    roles.diff,
+    roles.history,
+    roles.infuse,
+    roles.reload,
+    roles.sign,
+    roles.rollback,
+)
+_group(
+    "setpoints", "See and change setpoints, live.", governing.get, governing.set_values, governing.pin, governing.reset
+)
 _group("rules", "See and change rules, live.", governing.list_rules, governing.add, governing.remove)
-_group("policy", "Try changes on history, and add Rego of your own.", policy.replay, policy.explain, policy.build, policy.test, policy.apply)
-_group("agent", "See and steer single agents.", governing.list_agents, governing.nudge, governing.level, governing.isolate)
+_group(
+    "policy",
+    "Try changes on history, and add Rego of your own.",
+    policy.replay,
+    policy.explain,
+    policy.build,
+    policy.test,
+    policy.apply,
+)
+_group(
+    "agent", "See and steer single agents.", governing.list_agents, governing.nudge, governing.level, governing.isolate
+)
 _group("evidence", "Take in what monitors of the kernel saw.", governing.ingest, governing.show, governing.clear)
 _group("keys", "Replace keys.", roles.rotate)
 _group("mcp", "Manage MCP servers.", mcp.add, mcp.list_servers, mcp.test, mcp.remove)

@@ -23,10 +23,14 @@ def replay(
 ) -> None:
     """Show which past actions a rule, a setpoint or a policy would have changed. It changes nothing."""
     if not (rule or setpoint or policy):
-        raise BadInput("Give --rule, --setpoint or --policy. To check the past against its own, run `acc verify --policy`.")
+        raise BadInput(
+            "Give --rule, --setpoint or --policy. To check the past against its own, run `acc verify --policy`."
+        )
     rules, setpoints = [*map(rule_in, rule or ())], assignments(setpoint or [])
     found = acc.connect(attach=False).replay(role, rules=rules, setpoints=setpoints, policy=policy, after=after)
-    say_json(vars(found) | {"changed": found.changed, "counts": dict(found.counts)}) if as_json else show(found.tables())
+    say_json(vars(found) | {"changed": found.changed, "counts": dict(found.counts)}) if as_json else show(
+        found.tables()
+    )
 
 
 def build() -> None:
@@ -59,19 +63,25 @@ def apply(clear: Annotated[bool, typer.Option("--clear", help="Take it out of fo
 def explain(task_id: Annotated[str, typer.Argument(metavar="TASK")], as_json: AsJson = False) -> None:
     """Show each ruling on a task, and why. With --json, also the gate's whole input."""
     found = acc.connect(attach=False).explain(task_id)
-    rows = [{name: value for name, value in vars(each).items() if as_json or name not in ("input", "data")} for each in found]
+    rows = [
+        {name: value for name, value in vars(each).items() if as_json or name not in ("input", "data")}
+        for each in found
+    ]
     say_rows(f"Rulings on {task_id}", rows, as_json, "The gate has not ruled on it.")
 
 
 def scan(
-    frameworks: Annotated[list[str] | None, typer.Argument(help="nist_ai_rmf, eu_ai_act, iso_42001, soc2, or a file.")] = None,
+    frameworks: Annotated[
+        list[str] | None, typer.Argument(help="nist_ai_rmf, eu_ai_act, iso_42001, soc2, or a file.")
+    ] = None,
     html: Annotated[Path | None, typer.Option(help="Write a report here.")] = None,
     propose: Annotated[bool, typer.Option("--propose", help="Put each gap before a person.")] = False,
-    fail_on: Annotated[Literal["high", "medium"] | None, typer.Option(case_sensitive=False, help="Exit with 1 for such a gap.")] = None,
+    fail_on: Annotated[
+        Literal["high", "medium"] | None, typer.Option(case_sensitive=False, help="Exit with 1 for such a gap.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the collective against compliance frameworks."""
-    from acc_ray.config.project import Project
     from acc_ray.journal.home import write_named
 
     found = acc.connect(attach=False).scan(*frameworks or (), propose=propose)

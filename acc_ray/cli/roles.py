@@ -10,7 +10,6 @@ import typer
 import acc_ray as acc
 from acc_ray.cli.output import AsJson, note, say, say_json, say_rows
 from acc_ray.cli.oversight import By
-from acc_ray.core.errors import AccError
 
 if TYPE_CHECKING:
     from acc_ray.journal.journal import Journal
@@ -62,7 +61,11 @@ def diff(
     from acc_ray.client import versions
 
     before = versions.version_of(opened := journal(), name, old)
-    after = versions.from_files(opened, [name]).roles[0] if new is None else versions.version_of(opened, name, new).definition
+    after = (
+        versions.from_files(opened, [name]).roles[0]
+        if new is None
+        else versions.version_of(opened, name, new).definition
+    )
     labels = f"version {before.version}", f"version {new}" if new else "the files"
     say(versions.diff(before.definition, after, labels).rstrip("\n") or "They are the same.")
 
@@ -81,11 +84,15 @@ def infuse(source: Annotated[str, typer.Argument(metavar="ROLE|FILE")], by: By =
     from acc_ray.client import versions
 
     opened, is_file = journal(), "." in source or "/" in source
-    deployment = versions.from_update(opened, Path(source), by) if is_file else versions.from_files(opened, [source], by)
+    deployment = (
+        versions.from_update(opened, Path(source), by) if is_file else versions.from_files(opened, [source], by)
+    )
     _apply(opened, deployment.overriding())
 
 
-def reload(watch: Annotated[bool, typer.Option("--watch", help="Go on, as the files change.")] = False, by: By = None) -> None:
+def reload(
+    watch: Annotated[bool, typer.Option("--watch", help="Go on, as the files change.")] = False, by: By = None
+) -> None:
     """Put every role whose files have changed into force."""
     from acc_ray.client import versions
 
@@ -94,7 +101,9 @@ def reload(watch: Annotated[bool, typer.Option("--watch", help="Go on, as the fi
     _apply(opened := journal(), versions.from_files(opened, (), by))
 
 
-def rollback(name: Name, version: Annotated[int | None, typer.Argument(help="By default, the last.")] = None, by: By = None) -> None:
+def rollback(
+    name: Name, version: Annotated[int | None, typer.Argument(help="By default, the last.")] = None, by: By = None
+) -> None:
     """Sign an earlier version again. It stands until the role's files change."""
     from acc_ray.client import versions
 

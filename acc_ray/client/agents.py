@@ -67,7 +67,9 @@ class Ingested:
     broken: Counter[str] = field(default_factory=Counter)
 
 
-def ingest(journal: Journal, events: Iterable[JsonObject], enforce: bool, programs: Sequence[str], by: str | None) -> Ingested:
+def ingest(
+    journal: Journal, events: Iterable[JsonObject], enforce: bool, programs: Sequence[str], by: str | None
+) -> Ingested:
     """Monitors name a pod and not a process, so an event counts against every agent that runs in it."""
     control, found, tally = journal.control(), defaultdict[str, list[ev.Finding]](list), Ingested()
     pods = {lease.id: lease.host for lease in Leases(journal).all() if control.has_agent(lease.id)}
@@ -77,7 +79,7 @@ def ingest(journal: Journal, events: Iterable[JsonObject], enforce: bool, progra
         try:
             if (seen := evidence.sighting_in(event)) is None:
                 continue
-        except (ValueError, AttributeError):
+        except ValueError:
             tally.unreadable += 1
             continue
         source, sighting = seen

@@ -6,13 +6,13 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
-from acc_ray.client.governing import Governing, verified
 from acc_ray.client import oversight, peers
 from acc_ray.client.batch import Batch
 from acc_ray.client.channel import Channel, MapOptions, Options, PlanOptions, handling, operator_name, operator_reason
 from acc_ray.client.checkpoints import Checkpoints
 from acc_ray.client.feedback import give
 from acc_ray.client.follow import Feed, Records
+from acc_ray.client.governing import Governing, verified
 from acc_ray.client.memory import RoleMemory, ask, forget
 from acc_ray.client.oversight import Decision, Decisions
 from acc_ray.client.peers import Peers
@@ -35,7 +35,7 @@ from acc_ray.journal.commit import Write
 from acc_ray.journal.home import write_named
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.seals import Seal
-from acc_ray.journal.verify import Verification, verify
+from acc_ray.journal.verify import Verification
 from acc_ray.memory.forgetting import Forgetting, Wanted
 from acc_ray.memory.stats import Learning
 from acc_ray.runtime.crew import Crew

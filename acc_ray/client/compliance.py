@@ -80,7 +80,8 @@ class Scan(Displayed):
         style = "body{font:15px sans-serif;max-width:70em;margin:2em auto}table{width:100%;margin:2em 0}"
         style += "table{border-collapse:collapse}td,th{border-top:1px solid #ccc;padding:.4em}"
         head = f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{style}</style>'
-        return f"{head}<h1>{title}</h1><p>{clock(self.at)}, up to event {self.events}. {_CAVEAT}</p>{self._repr_html_()}</html>"
+        about = f"<p>{clock(self.at)}, up to event {self.events}. {_CAVEAT}</p>"
+        return f"{head}<h1>{title}</h1>{about}{self._repr_html_()}</html>"
 
 
 def scan(journal: Journal, frameworks: Sequence[str | Path], with_proposals: bool) -> Scan:
@@ -105,8 +106,12 @@ def _load(name: str | Path, shipped: dict[str, Path]) -> _Framework:
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     for control in framework.controls:
-        if wrong := [each for each in control.covered_by if each not in measures.NAMES and not each.startswith(measures.RULE)]:
-            raise BadInput(f"{path}: {control.control_id} names no measure {wrong[0]!r}. {suggest(wrong[0], measures.NAMES)}")
+        if wrong := [
+            each for each in control.covered_by if each not in measures.NAMES and not each.startswith(measures.RULE)
+        ]:
+            raise BadInput(
+                f"{path}: {control.control_id} names no measure {wrong[0]!r}. {suggest(wrong[0], measures.NAMES)}"
+            )
     return framework
 
 
@@ -117,7 +122,9 @@ def _judge(found: Measures, framework: _Framework, control: _Control) -> Coverag
     evidence = (f"{each.measure}: {each.events:,} events, the newest {each.newest}." for each in outcomes)
     severity = "" if not lacking else "high" if any(word in control.category.lower() for word in _GRAVE) else "medium"
     name = f"{framework.name or framework.framework_id} {framework.version}".strip()
-    return Coverage(name, control.control_id, control.title, not lacking, severity, " ".join(lacking or evidence), outcomes)
+    return Coverage(
+        name, control.control_id, control.title, not lacking, severity, " ".join(lacking or evidence), outcomes
+    )
 
 
 def _propose(journal: Journal, found: Measures, gap: Coverage) -> list[str]:

@@ -1,11 +1,10 @@
 """The part of a collective's handle with which an operator governs it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dataclasses import replace
-from acc_ray.journal.verify import Verification, verify
 from acc_ray.client import agents
 from acc_ray.client.channel import Channel
 from acc_ray.client.setpoints import LiveRole
@@ -14,6 +13,7 @@ from acc_ray.core.rules import Rule
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.evidence import PROGRAMS
 from acc_ray.journal.journal import Journal
+from acc_ray.journal.verify import Verification, verify
 
 if TYPE_CHECKING:
     from acc_ray.client.compliance import Scan
@@ -60,7 +60,7 @@ class Governing:
         policy: StrPath | None = None,
         after: int = 0,
     ) -> "Replay":
-        """Which past decisions these would have changed. With none, which do not follow from the policy of their day."""
+        """Which past decisions these would have changed. With none, which defy the policy of their day."""
         from acc_ray.client.policy import try_on_history
 
         return try_on_history(self._journal, role, rules, setpoints or {}, Path(policy) if policy else None, after)
@@ -71,7 +71,12 @@ class Governing:
         return explain(self._journal, task_id)
 
     def ingest_evidence(
-        self, events: Iterable[JsonObject], *, enforce: bool = False, programs: Sequence[str] = (), by: str | None = None
+        self,
+        events: Iterable[JsonObject],
+        *,
+        enforce: bool = False,
+        programs: Sequence[str] = (),
+        by: str | None = None,
     ) -> agents.Ingested:
         """`programs` are the beginnings of more paths that may be run."""
         return agents.ingest(self._journal, events, enforce, (*PROGRAMS, *programs), by)

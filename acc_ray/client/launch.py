@@ -3,12 +3,11 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from acc_ray.client.governing import verified
 from acc_ray.client import inference
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
+from acc_ray.client.governing import verified
 from acc_ray.client.setup import Setup, Wishes, default_roles, listed, make_setup, signed_roles
 from acc_ray.config.project import Project, StrPath
 from acc_ray.config.telemetry import telemetry_of
@@ -21,7 +20,6 @@ from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.journal.verify import Verification
-from acc_ray.journal.verify import verify as verify_journal
 from acc_ray.runtime import cluster
 from acc_ray.runtime.crew import Crew, RayCrew, home_on_cluster
 from acc_ray.runtime.holder import Holder, holder_of
@@ -114,7 +112,12 @@ def connect(
             and cluster.is_available(address)
         ):
             joined = cluster.Cluster.join(address)
-            place = home_on_cluster(project.collective(name)) or place
+            theirs = home_on_cluster(project.collective(name)) or place
+            place = (
+                place
+                if place.database and place.wrapping_key() and (journal or project.settings.journal.url)
+                else theirs
+            )
         opened = Journal.open(place)
         if (found := opened.control().name) != (name := project.name_in(place, name)):
             raise NotFound(f"{place.path} is the home of collective {found!r}, not of {name!r}.")

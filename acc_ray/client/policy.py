@@ -48,7 +48,9 @@ def try_on_history(
     for each in roles[:1]:
         with_values(each, setpoints)
     if unread := [name for name in setpoints if name != "max_hops" and not name.startswith(BUDGET)]:
-        raise BadInput(f"The gate does not read {unread[0]}, so no replay shows its effect. It reads budget.* and max_hops.")
+        raise BadInput(
+            f"The gate does not read {unread[0]}, so no replay shows its effect. It reads budget.* and max_hops."
+        )
 
     def amend(old: PinnedRole) -> PinnedRole:
         kept = old.but(rules=[rule for rule in old.rules if all(rule.id != new.id for new in rules)])
@@ -67,7 +69,9 @@ def explain(journal: Journal, task_id: str) -> list[Explanation]:
         action, given, ruling = action_of(role, past), question_of(role, past), past.ruling
         what = {"input": "model call", "output": "answer"}.get(action.kind, action.tool) if action else "answer"
         why = reasons(ruling) + ", and approved" * (ruling.verdict == "allow") if ruling.rule_ids else "no rule applies"
-        found.append(Explanation(past.seq, past.agent, what, ruling.verdict, why, msgspec.to_builtins(given), gate and gate.data))
+        found.append(
+            Explanation(past.seq, past.agent, what, ruling.verdict, why, msgspec.to_builtins(given), gate and gate.data)
+        )
     return found
 
 
@@ -98,5 +102,7 @@ def _module(path: Path, cache: Path) -> tuple[Policy, bool]:
     except (OSError, PolicyError, KeyError) as error:
         raise BadInput(f"{path} cannot be used: {error}") from None
     if entries.keys().isdisjoint([USERS_ENTRY, "acc/decision"]):
-        raise BadInput(f"{path} is neither from `acc policy build` nor a constitution, with the entry point acc/decision.")
+        raise BadInput(
+            f"{path} is neither from `acc policy build` nor a constitution, with the entry point acc/decision."
+        )
     return module, USERS_ENTRY in entries

@@ -81,7 +81,9 @@ class LiveRole(Displayed):
         control = self._journal.control()
         live = {id: signed.by for (role, id), signed in control.rules.items() if role == self.name and signed.rule}
         own = {rule.id for rule in control.declared_role(self.name).rules}
-        sources = ((rule, "role" if rule.id in own else live.get(rule.id, "")) for rule in control.role(self.name).rules)
+        sources = (
+            (rule, "role" if rule.id in own else live.get(rule.id, "")) for rule in control.role(self.name).rules
+        )
         return [RuleInForce(r.id, r.model_dump(exclude={"id"}, exclude_defaults=True), source) for r, source in sources]
 
     def add_rule(self, rule: Rule, *, by: str | None = None) -> None:
@@ -109,7 +111,9 @@ class LiveRole(Displayed):
         rows = [[*vars(each).values()] for each in self.get().values()]
         return [Table(f"Setpoints of {self.name}", ("name", "value", "declared", "pinned", "bounds"), rows)]
 
-    def _edit(self, edit: Callable[[Control, ev.SetpointsSigned], ev.SetpointsSigned], reason: str, by: str | None) -> None:
+    def _edit(
+        self, edit: Callable[[Control, ev.SetpointsSigned], ev.SetpointsSigned], reason: str, by: str | None
+    ) -> None:
         who, why = operator_name(by), operator_reason(self._journal, reason)
 
         def events(control: Control) -> list[ev.Event]:

@@ -21,10 +21,10 @@ from acc_ray.core.peers import BRIDGE
 from acc_ray.core.roles import PinnedRole, bundle_in
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.changes import change
+from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.journal import Journal
 from acc_ray.runtime.deployment import Deployment
 from acc_ray.runtime.holder import holder_of
-from acc_ray.journal.chain import artifact_digest
 from acc_ray.tools.code import PortableCode, is_on_disk
 
 
@@ -110,7 +110,9 @@ def from_update(journal: Journal, path: Path, by: str | None) -> Deployment:
     if not is_signed(control.keys[ARBITER], control.role_message(signed), signed.signature):
         raise Refused("That update does not bear the arbiter's present signature: it was altered, or the key rotated.")
     if signed.version != current + 1:
-        raise Refused(f"That update is version {signed.version} of {signed.name!r}, which is at {current}. Sign a new one.")
+        raise Refused(
+            f"That update is version {signed.version} of {signed.name!r}, which is at {current}. Sign a new one."
+        )
     bundle = [each for each in update.artifacts if artifact_digest(each) == bundle_in(signed.import_roots)]
     if bundle_in(signed.import_roots) and not bundle:
         raise Refused("That update lacks the code that it was signed with.")
@@ -143,7 +145,9 @@ def infuse(channel: Channel, deployment: Deployment) -> dict[str, int]:
     elif channel.crew:
         channel.loop.block(channel.crew.command("deploy", deployment))
     else:
-        raise BadInput("The role's code changes, for which agents restart. Use a handle from acc.connect that attaches.")
+        raise BadInput(
+            "The role's code changes, for which agents restart. Use a handle from acc.connect that attaches."
+        )
     channel.forget_roles()
     return {name: signed.version for name, signed in journal.control().roles.items() if signed != before.get(name)}
 

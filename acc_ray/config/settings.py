@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from acc_ray.config.registry import ModelsFile
 from acc_ray.core.models import Model, ModelChoice, Serving
-from acc_ray.core.spec import LOWER, NAMES, Spec
+from acc_ray.core.spec import LOWER, Spec
 from acc_ray.core.values import JsonObject
 
 DEFAULT_COLLECTIVE = "sol-01"

@@ -23,7 +23,7 @@ class Sighting(NamedTuple):
 def sighting_in(event: JsonObject) -> tuple[str, Sighting] | None:
     """With its source, which its form shows. None for a kind of event that says nothing of the three hooks."""
     for source, (marks, read) in _SOURCES.items():
-        if not event.keys().isdisjoint(marks):
+        if isinstance(event, dict) and not event.keys().isdisjoint(marks):
             found = read(event)
             return (source, found) if found and found.target else None
     raise ValueError("it is no event of Falco, Tetragon, RHACS or NetObserv")

@@ -74,7 +74,9 @@ def _headless(control: Control) -> str:
     return "The collective is headless." if control.settings and control.settings.headless else ""
 
 
-_Spec = tuple[str, Sequence[str], str, str]  # what it lacks, the kinds and text of its evidence, and what is missing then
+_Spec = tuple[
+    str, Sequence[str], str, str
+]  # what it lacks, the kinds and text of its evidence, and what is missing then
 _RULED = ("tool.intended", "tool.finished", "decision.requested", "task.ended")
 _ENDED = ("task.ended",), "", "no task has ended"
 _MEASURES: dict[str, Callable[[Measures], _Spec]] = {
@@ -91,8 +93,16 @@ _MEASURES: dict[str, Callable[[Measures], _Spec]] = {
         "no person has answered a decision",
     ),
     "stop-all": lambda m: ("", ("stop.changed",), '"stopped":true', "try `acc stop` and `acc resume` as a drill"),
-    "rogue-detection": lambda m: (m.unless_all(lambda r: r.setpoints.max_level, "These roles have the ladder off"), *_ENDED),
-    "runtime-evidence": lambda m: ("", ("evidence.signed",), '"hook":', "feed a monitor's events to `acc evidence ingest`"),
+    "rogue-detection": lambda m: (
+        m.unless_all(lambda r: r.setpoints.max_level, "These roles have the ladder off"),
+        *_ENDED,
+    ),
+    "runtime-evidence": lambda m: (
+        "",
+        ("evidence.signed",),
+        '"hook":',
+        "feed a monitor's events to `acc evidence ingest`",
+    ),
     "personal-data": lambda m: (
         m.unless_all(lambda r: (r.pii.input, r.pii.output) != ("allow", "allow"), "These roles have no `pii` setting"),
         *_ENDED,

@@ -13,6 +13,7 @@ from acc_ray.core.rules import Rule
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import JsonObject, digest_of
 from acc_ray.governance.changes import adding_rule, change, moving
+from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 
@@ -28,6 +29,15 @@ def propose(journal: Journal, action: str, args: JsonObject, summary: str, ident
     with suppress(Duplicate):
         journal.write(journal.key(ARBITER), Write(f"proposal-{name}", [*events, ev.TaskParked("approval", summary)]))
     return asked.id
+
+
+def withdraw_outdated(journal: Journal, control: Control) -> None:
+    """Nobody is asked to retire an agent that has moved since."""
+    for row in (row for row in journal.proposals() if row.answer is None):
+        asked = journal.record(row.seq).body
+        assert isinstance(asked, ev.DecisionRequested)
+        if asked.tool == RETIRE_AGENT and control.places[asked.args["agent"]].at != asked.args["since"]:
+            journal.commit(journal.key(ARBITER), cancellations(journal, journal.task_rows([row.task]), ARBITER))
 
 
 def carry_out(journal: Journal) -> None:

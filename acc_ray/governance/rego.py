@@ -8,7 +8,7 @@ from pathlib import Path
 
 from acc_ray.core.errors import AccError, BadInput
 from acc_ray.core.values import digest_of
-from acc_ray.governance.wasm import USERS_ENTRY, Instance, Policy
+from acc_ray.governance.wasm import USERS_ENTRY, Instance, Policy, PolicyError
 
 FOLDER, BUILT = "policy", "policy.wasm"
 # It names both sets, so that a module with neither does not build.
@@ -30,7 +30,7 @@ def build(folder: Path) -> Path:
         _opa("build", "--target", "wasm", "--entrypoint", USERS_ENTRY, "--output", bundle, entry, *sources)
         with tarfile.open(bundle) as archive:
             wasm = archive.extractfile("/policy.wasm").read() + _stamp(sources)  # type: ignore[union-attr]
-    check_is_users(wasm)  # which raises for a built-in that the host lacks
+    check_is_users(wasm)
     (folder / BUILT).write_bytes(wasm)
     return folder / BUILT
 
@@ -45,7 +45,11 @@ def built(folder: Path) -> bytes | None:
 
 
 def check_is_users(wasm: bytes, cache: Path | None = None) -> None:
-    if USERS_ENTRY not in Instance(Policy.of(wasm, cache), {}).entry_points:
+    try:
+        entries = Instance(Policy.of(wasm, cache), {}).entry_points
+    except PolicyError as error:
+        raise BadInput(f"{BUILT}: {error}") from None
+    if USERS_ENTRY not in entries:
         raise BadInput(f"{BUILT} was not made by `acc policy build`. Run that.")
 
 

@@ -381,7 +381,9 @@ class Journal:
     def count_events(self, kinds: Sequence[str], holding: bytes) -> Row:
         """And the newest of them."""
         where = f"kind IN ({marks(len(kinds))}) AND body IS NOT NULL" + f" AND {self.db.BODY_HOLDS}" * bool(holding)
-        return self.db.query(f"SELECT count(*), max(seq) FROM events WHERE {where}", [*kinds, *filter(None, [holding])])[0]
+        return self.db.query(
+            f"SELECT count(*), max(seq) FROM events WHERE {where}", [*kinds, *filter(None, [holding])]
+        )[0]
 
     def signatures(self, after: int, until: int, limit: int) -> list[Row]:
         sql = "SELECT seq, writer, hash, signature FROM events WHERE seq > ? AND seq <= ? AND signature IS NOT NULL"

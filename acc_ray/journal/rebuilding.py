@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from acc_ray.core import events as ev
 from acc_ray.journal.engine import Row
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow, chunks, marks

@@ -1,15 +1,12 @@
 """Offline verification: the chain, the signatures, the artifacts, the seals and the state tables."""
 
 import struct
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
-from contextlib import closing
 
-import msgspec
-
-from acc_ray.journal.rebuilding import Query, Rebuilt
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control, Signed
 from acc_ray.core.decisions import asked_digest, is_authentic
@@ -19,12 +16,11 @@ from acc_ray.core.keys import ARBITER, OPERATOR, is_signed
 from acc_ray.core.peers import BRIDGE
 from acc_ray.core.roles import bundle_in
 from acc_ray.journal import chain
-from acc_ray.journal.engine import Row
 from acc_ray.journal.erasure import ERASABLE_ALONE
 from acc_ray.journal.journal import PAGE, Journal
-from acc_ray.journal.schema import ControlRow, DecisionRow, Head, TaskRow
+from acc_ray.journal.rebuilding import Query, Rebuilt
+from acc_ray.journal.schema import Head
 from acc_ray.journal.seals import Seal
-from acc_ray.journal.tables import Tables
 
 _ONLY_WRITERS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys([ev.Forgotten, ev.CheckpointsPruned], (OPERATOR, ARBITER)),
@@ -35,7 +31,14 @@ _ONLY_WRITERS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], (BRIDGE,)),
 }
 _OF_TASKS = frozenset(get_args(ev.TaskEvent))
-_NOTHING_MORE_TO_CHECK = {ev.ToolIntended, ev.ModelStreamed, ev.ModelReplied, ev.TaskEnded, ev.TaskClaimed, ev.TaskParked}
+_NOTHING_MORE_TO_CHECK = {
+    ev.ToolIntended,
+    ev.ModelStreamed,
+    ev.ModelReplied,
+    ev.TaskEnded,
+    ev.TaskClaimed,
+    ev.TaskParked,
+}
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,17 @@ class _Audit:
             self.rebuilt.let_go()
 
     def check(
-        self, seq: int, at: float, kind: str, task_id: str | None, writer: str, digest: bytes, link: bytes,
-        signature: bytes | None, salt: bytes, body: bytes | None,
+        self,
+        seq: int,
+        at: float,
+        kind: str,
+        task_id: str | None,
+        writer: str,
+        digest: bytes,
+        link: bytes,
+        signature: bytes | None,
+        salt: bytes,
+        body: bytes | None,
     ) -> None:
         if seq != self.seq + 1:
             raise _Bad(self.seq + 1, "it is missing")
@@ -152,7 +164,9 @@ class _Audit:
         sort = type(event)
         if ev.KINDS[sort] != kind or (sort in _OF_TASKS) == (task_id is None):
             raise _Bad(seq, "its header and body disagree")
-        if sort in _ONLY_WRITERS and (writer not in _ONLY_WRITERS[sort] or (sort is ev.CollectiveCreated) != (seq == 1)):
+        if sort in _ONLY_WRITERS and (
+            writer not in _ONLY_WRITERS[sort] or (sort is ev.CollectiveCreated) != (seq == 1)
+        ):
             raise _Bad(seq, f"{writer!r} may not write {kind} here")
         if task_id in self.erased:
             raise _Bad(self.erased[task_id], "its body was erased, and the rest of its task was not")

@@ -69,7 +69,10 @@ class Deployment:
         def is_new(definition: JsonObject) -> bool:
             if (signed := control.roles.get(name := definition["name"])) is None:
                 return True
-            same = [digest_of([signed.definition, signed.import_roots]), *[declared_digest(signed)] * (not self.overrides)]
+            same = [
+                digest_of([signed.definition, signed.import_roots]),
+                *[declared_digest(signed)] * (not self.overrides),
+            ]
             return digest_of([definition, self.import_roots.get(name, ())]) not in same
 
         return [definition for definition in self.roles if self.version or is_new(definition)]

@@ -14,7 +14,7 @@ from acc_ray.core.control import Control
 from acc_ray.core.keys import ARBITER, is_signed
 from acc_ray.governance import rogue
 from acc_ray.governance.changes import change, moving
-from acc_ray.governance.proposals import RETIRE_AGENT, propose
+from acc_ray.governance.proposals import RETIRE_AGENT, propose, withdraw_outdated
 from acc_ray.journal import chain
 from acc_ray.journal.engine import Row
 from acc_ray.journal.journal import Journal
@@ -40,6 +40,8 @@ class Supervisor:
         for agent in agents:
             if self.conduct[agent].since != (since := control.seqs.get(f"agent.moved/{agent}", 0)):
                 self.conduct[agent] = rogue.Conduct(since, drift=self.conduct[agent].drift and 0)
+        if control.places and control.version > after:
+            withdraw_outdated(self._journal, control)
         self._read_conduct(control, after, until, ended)
         self._check_signatures(control, after, until)
         scores = {agent: self.conduct[agent].score(control.broken_by(agent)) for agent in agents}
@@ -81,7 +83,7 @@ class Supervisor:
             is_last = place.level == ladder.CLEARED and place.generation >= limits.max_generation
             if place.level == ladder.REPROGRAMMED or is_last:
                 summary = f"{agent} is at level {place.level}, and no better. {score} Retire it, for a successor?"
-                propose(self._journal, RETIRE_AGENT, {"agent": agent}, summary, [agent, place.at])
+                propose(self._journal, RETIRE_AGENT, {"agent": agent, "since": place.at}, summary, [agent, place.at])
             else:
                 self._move(place, place.level + 1, str(score))
         elif place.level and self.conduct[agent].sound >= rogue.CALM_FOR and not score.parts:
