@@ -15,7 +15,7 @@ from rig import wait_for
 import acc_ray as acc
 
 MEASURE = """
-import resource, sys, time
+import sys, time
 import acc_ray as acc
 
 team, rule = acc.connect(home=sys.argv[1], attach=False), acc.Rule("k7", when={"key": {"prefix": "k7"}}, then="deny")
@@ -28,7 +28,8 @@ else:
     found = team.replay(rules=[rule] * (sys.argv[2] == "replay of a rule"))
     assert bool(found.changed) == (sys.argv[2] == "replay of a rule") and not found.unchecked
     count, unit = found.decisions, "decisions"
-rate, peak = count / (time.perf_counter() - began), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+rate = count / (time.perf_counter() - began)
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
 print(f"{sys.argv[2]}: {count:,} {unit}, {rate:,.0f} a second, {peak} MB at the peak", flush=True)
 """
 

@@ -29,6 +29,5 @@ if __name__ == "__main__":
     print(f"Success is {chance(START):.1%} at the start, and {BEST:.0%} at best.")
     for windows in (10, 20, 50, 200):
         reached = [run[windows - 1] for run in runs]
-        print(
-            f"After {windows * WINDOW:,} tasks: {statistics.median(reached):.1%} at the median, {min(reached):.1%} at worst"
-        )
+        middle = statistics.median(reached)
+        print(f"After {windows * WINDOW:,} tasks: {middle:.1%} at the median, {min(reached):.1%} at worst")

@@ -190,7 +190,7 @@ def test_an_evaluator_that_fails_or_answers_nonsense_denies(start, model, shop, 
     real = Instance.evaluate
 
     def evaluate(self, entry_point, inputs):
-        if not model.prompts:
+        if not model.prompts or not team.status().running:
             return real(self, entry_point, inputs)
         if isinstance(answer, Exception):
             raise answer

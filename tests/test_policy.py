@@ -177,7 +177,8 @@ def test_a_control_is_covered_only_by_a_measure_in_force_with_evidence(team, tmp
 
     controls = [{"control_id": 1, "covered_by": [f"rule:{BIG.id}"]}, {"control_id": 2, "covered_by": "rule:gone"}]
     controls.append({"control_id": 3, "title": "<script>refund approval</script>", "category": "oversight"})
-    assert covered(own := write("own.yaml", json.dumps({"framework_id": "own", "controls": controls}))) == {"1"}
+    own = write("own.yaml", json.dumps({"framework_id": "own", "controls": controls}))
+    assert covered(own) == {"1"}
     cli("scan", own, "--html", "report.html", "--fail-on", "high", code=1)
     assert "&lt;script&gt;" in (tmp_path / "report.html").read_text()
     assert len({each.framework for each in team.scan().controls}) == 4

@@ -38,9 +38,9 @@ class _Framework(Spec):
     unused_keys: ClassVar = frozenset(["source"])
 
     framework_id: Text
+    controls: Annotated[Sequence[_Control], Field(min_length=1)]
     name: str = ""
     version: Text = ""
-    controls: Annotated[Sequence[_Control], Field(min_length=1)]
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def explain(journal: Journal, task_id: str) -> list[Explanation]:
         what = {"input": "model call", "output": "answer"}.get(action.kind, action.tool) if action else "answer"
         why = reasons(ruling) + ", and approved" * (ruling.verdict == "allow") if ruling.rule_ids else "no rule applies"
         found.append(
-            Explanation(past.seq, past.agent, what, ruling.verdict, why, msgspec.to_builtins(given), gate and gate.data)
+            Explanation(
+                past.seq, past.agent, what, ruling.verdict, why, msgspec.to_builtins(given), gate.data if gate else None
+            )
         )
     return found
 

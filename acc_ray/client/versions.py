@@ -74,7 +74,7 @@ def as_yaml(definition: JsonObject) -> str:
 
 
 def diff(old: JsonObject, new: JsonObject, labels: tuple[str, str]) -> str:
-    return "".join(difflib.unified_diff(*(as_yaml(each).splitlines(True) for each in (old, new)), *labels))
+    return "".join(difflib.unified_diff(as_yaml(old).splitlines(True), as_yaml(new).splitlines(True), *labels))
 
 
 def from_files(journal: Journal, names: Sequence[str], by: str | None = None) -> Deployment:
