@@ -30,6 +30,8 @@ bench: .venv/installed peers
 	$(BIN)/python benchmarks/memory_throughput.py
 	$(BIN)/python benchmarks/database.py
 	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/audit.py
+	$(BIN)/python benchmarks/tuner.py
 	$(BIN)/python benchmarks/plans.py
 	$(BIN)/python benchmarks/density.py
 	$(BIN)/python benchmarks/footprint.py

@@ -152,7 +152,7 @@ def test_drift_alone_reaches_level_two_and_a_change_of_subject_is_none(rememberi
     dice, answer = random.Random(0), lambda prompt: bank()
     team = remembering(on=ScriptedModel(lambda prompt: answer(prompt)), setpoints=EAGER.but(memory_top_k=0))
     team.map("clerk", [bank() for _ in range(200)])
-    work_until(team, lambda: team.agents()[0].drift is not None, bank())
+    until(lambda: team.run("clerk", bank()) and team.agents()[0].drift is not None)
     answer = said
     for _ in range(5):
         team.map("clerk", [farm() for _ in range(8)])
