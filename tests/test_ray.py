@@ -147,7 +147,8 @@ def test_a_start_replaces_actors_whose_login_to_the_database_is_outdated(up, dat
     database_server.sql("ALTER ROLE former NOLOGIN")
     database_server.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'former'")
     monkeypatch.setenv("ACC_JOURNAL_URL", database)
-    assert (team := up()).run("clerk", "hi").output == "answer: hi"
+    team = up()
+    assert team.run("clerk", "hi").output == "answer: hi"
     team.stop()
 
 
