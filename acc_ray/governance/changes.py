@@ -14,6 +14,7 @@ from acc_ray.core.keys import ARBITER
 from acc_ray.core.roles import MAX_REPLICAS
 from acc_ray.core.rules import Rule
 from acc_ray.core.values import JsonObject
+from acc_ray.journal import news
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 
@@ -60,7 +61,7 @@ def _last_good(journal: Journal, role: str) -> JsonObject | None:
         event = record.body
         is_new = isinstance(event, ev.RoleSigned) and event.name == role
         if is_new or (isinstance(event, ev.AgentMoved) and event.level and event.agent.rpartition("-")[0] == role):
-            if words and len(journal.completed(role, since, record.seq, GOOD_AFTER)) == GOOD_AFTER:
+            if words and len(news.completions(journal, role, since, record.seq, GOOD_AFTER)) == GOOD_AFTER:
                 found = words
             words, since = None, record.seq
         if is_new and isinstance(event, ev.RoleSigned):

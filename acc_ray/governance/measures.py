@@ -7,6 +7,7 @@ from functools import cached_property
 from acc_ray.core.control import Control
 from acc_ray.core.roles import PinnedRole
 from acc_ray.governance.gate import USERS
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.seals import Seal
 from acc_ray.journal.verify import verify
@@ -34,7 +35,7 @@ class Measures:
                 lacking, (count, newest), how = self._of_rule(name.removeprefix(RULE))
             else:
                 lacking, kinds, text, how = _MEASURES[name](self)
-                count, newest = self.journal.count_events(kinds, text.encode())
+                count, newest = news.count(self.journal, kinds, text.encode())
             lacking = self.problem or lacking or ("" if count else f"The journal has no evidence of it: {how}.")
             self._found[name] = Outcome(name, lacking, count, newest)
         return self._found[name]

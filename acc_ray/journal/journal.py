@@ -352,47 +352,6 @@ class Journal:
         sql = "SELECT task FROM events WHERE seq > ? AND seq <= ? AND kind IN (?, ?, ?)"
         return [row[0] for row in self.db.query(sql, [after, until, "task.ended", "task.parked", "task.forwarded"])]
 
-    def endings(self, after: int, until: int) -> list[Row]:
-        """Role, time, duration and state of the tasks that ended between two cursors."""
-        sql = "SELECT role, at, at - created_at, state FROM events JOIN tasks ON tasks.id = events.task"
-        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role != '' AND ended_at = at"
-        return self.db.query(f"{sql} WHERE {where}", [after, until])
-
-    def ended_between(self, after: int, until: int) -> list[Row]:
-        """Event, id, agent, state and reason."""
-        sql = "SELECT events.seq, task, writer, state, reason FROM events JOIN tasks ON tasks.id = events.task"
-        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND ended_at = at"
-        return self.db.query(f"{sql} WHERE {where} ORDER BY events.seq", [after, until])
-
-    def completed(self, role: str, after: int, until: int, limit: int, newest: bool = False) -> list[Row]:
-        """Event, id and agent."""
-        sql = "SELECT events.seq, task, writer FROM events CROSS JOIN tasks WHERE tasks.id = events.task"
-        where = "events.seq > ? AND events.seq <= ? AND kind = 'task.ended' AND role = ? AND state = 'completed'"
-        return self.db.query(
-            f"{sql} AND {where} ORDER BY events.seq {'DESC' * newest} LIMIT ?", [after, until, role, limit]
-        )
-
-    def refusals(self, after: int, until: int) -> list[Row]:
-        """Event and task of each call that was denied, rejected or turned down as a repeat."""
-        outcomes = [f'"outcome":"{outcome}"'.encode() for outcome in ("denied", "rejected", "repeated")]
-        where = f"seq > ? AND seq <= ? AND kind = 'tool.finished' AND ({' OR '.join([self.db.BODY_HOLDS] * 3)})"
-        return self.db.query(f"SELECT seq, task FROM events WHERE {where}", [after, until, *outcomes])
-
-    def count_events(self, kinds: Sequence[str], holding: bytes) -> Row:
-        """And the newest of them."""
-        where = f"kind IN ({marks(len(kinds))}) AND body IS NOT NULL" + f" AND {self.db.BODY_HOLDS}" * bool(holding)
-        return self.db.query(
-            f"SELECT count(*), max(seq) FROM events WHERE {where}", [*kinds, *filter(None, [holding])]
-        )[0]
-
-    def signatures(self, after: int, until: int, limit: int) -> list[Row]:
-        sql = "SELECT seq, writer, hash, signature FROM events WHERE seq > ? AND seq <= ? AND signature IS NOT NULL"
-        return self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", [after, until, limit])
-
-    def ending_events(self, after: int, until: int) -> list[Row]:
-        sql = "SELECT seq, task FROM events WHERE seq > ? AND seq <= ? AND kind = 'task.ended' ORDER BY seq"
-        return self.db.query(sql, [after, until])
-
     def _since_last_run(self, task_id: str, until: int) -> list[ev.Record]:
         """So that a schedule loads as quickly after years."""
         sql, since = "SELECT seq FROM events WHERE task = ? AND kind = ? AND seq <= ? ORDER BY seq DESC LIMIT 1", until

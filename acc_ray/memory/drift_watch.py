@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from acc_ray.core.control import Control
 from acc_ray.core.memories import about
 from acc_ray.core.roles import PinnedRole
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 from acc_ray.memory.drift import BASELINE, Drift
 from acc_ray.memory.embedders import open_embedder
@@ -42,22 +43,24 @@ class DriftWatch:
                 self._roles[role.name] = _Watched(since, founders=since)
             watched = self._roles[role.name]
             if watched.drift.has_baseline:
-                ended = self._journal.completed(role.name, max(self._cursor, watched.founders), head.seq, AT_ONCE, True)
+                ended = news.completions(
+                    self._journal, role.name, max(self._cursor, watched.founders), head.seq, AT_ONCE, True
+                )
             else:
-                ended = self._journal.completed(role.name, watched.founders, head.seq, BASELINE)
-                watched.founders = ended[-1][0] if len(ended) == BASELINE else head.seq
+                ended = news.completions(self._journal, role.name, watched.founders, head.seq, BASELINE)
+                watched.founders = ended[-1].seq if len(ended) == BASELINE else head.seq
                 is_behind |= len(ended) == BASELINE
-            scores |= self._score(control, role, watched, sorted(ended))
+            scores |= self._score(control, role, watched, ended)
         self._cursor, self._seen = head.seq, 0 if is_behind else head.seq
         return scores
 
     def _score(
-        self, control: Control, role: PinnedRole, watched: _Watched, ended: list[tuple[int, str, str]]
+        self, control: Control, role: PinnedRole, watched: _Watched, ended: list[news.Ending]
     ) -> dict[str, tuple[int, float]]:
-        tasks = {task.id: task for task in self._journal.tasks([task_id for _, task_id, _ in ended])}
+        tasks = {task.id: task for task in self._journal.tasks([each.task_id for each in ended])}
         scores = {}
         with closing(open_embedder(control.index.embedder)) as embedder:
-            for seq, task_id, agent in ended:
+            for seq, task_id, agent, *_ in ended:
                 task, place = tasks.get(task_id), control.seqs.get(f"agent.moved/{agent}", 0)
                 if not (task and task.ended and task.ended.source == "model") or (
                     watched.drift.has_baseline and seq < place

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from acc_ray.governance import proposals
 from acc_ray.governance.rogue import Heartbeats
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import LEASE_SECONDS, Leases
 from acc_ray.runtime.chores import repeat
@@ -43,9 +44,9 @@ class Governor:
         if head.control != self._control.version:
             self._control = self._journal.control()
         after, self._cursor = self._cursor, head.seq
-        ended = self._journal.ended_between(after, head.seq)
+        ended = [each for each in news.endings(self._journal, after, head.seq) if each.stands]
         self.supervisor.look(self._control, after, head.seq, ended)
-        self._tuning.look(self._control, [task_id for _, task_id, *_ in ended])
+        self._tuning.look(self._control, [each.task_id for each in ended])
         proposals.carry_out(self._journal)
 
     async def _learn(self) -> None:

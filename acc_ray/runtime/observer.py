@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from acc_ray.core.control import Control
 from acc_ray.core.errors import AccError
 from acc_ray.core.telemetry import Telemetry
+from acc_ray.journal import news
 from acc_ray.journal.leases import Leases
 from acc_ray.runtime.chores import repeat
 from acc_ray.runtime.presence import Presence, Site
@@ -112,8 +113,8 @@ class Observer:
 
     def _catch_up(self) -> None:
         head, oldest = self._journal.head().seq, time.time() - WINDOW
-        for role, at, seconds, state in self._journal.endings(self._cursor, head):
-            self._endings[role].append((at, seconds, state == "completed"))
+        for ended in news.endings(self._journal, self._cursor, head):
+            self._endings[ended.role].append((ended.at, ended.seconds, ended.stands and ended.state == "completed"))
         self._cursor = head
         for endings in self._endings.values():
             while endings and endings[0][0] < oldest:

@@ -15,6 +15,7 @@ from acc_ray.governance.changes import adding_rule
 from acc_ray.governance.induction import Case
 from acc_ray.governance.proposals import ADD_RULE, propose
 from acc_ray.governance.replay import Candidate, History, Past, replay
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 
 LOOK_BACK = 50_000  # events, for the evidence and for the replay
@@ -28,7 +29,7 @@ class RuleLearner:
     def look(self) -> None:
         """History is read only after new refusals."""
         head = self._journal.head().seq
-        self._refusals += (new := len(self._journal.refusals(self._cursor, head)))
+        self._refusals += (new := len(news.refusals(self._journal, self._cursor, head)))
         self._cursor = head
         if new and self._refusals >= induction.ENOUGH:
             self._learn(self._journal.control(), max(head - LOOK_BACK, 0))

@@ -15,8 +15,7 @@ from acc_ray.core.keys import ARBITER, is_signed
 from acc_ray.governance import rogue
 from acc_ray.governance.changes import change, moving
 from acc_ray.governance.proposals import RETIRE_AGENT, propose, withdraw_outdated
-from acc_ray.journal import chain
-from acc_ray.journal.engine import Row
+from acc_ray.journal import chain, news
 from acc_ray.journal.journal import Journal
 
 SIGNATURES_AT_ONCE = 16
@@ -35,7 +34,7 @@ class Supervisor:
             if self.conduct[agent].since == since:
                 self.conduct[agent].drift = score
 
-    def look(self, control: Control, after: int, until: int, ended: Sequence[Row]) -> None:
+    def look(self, control: Control, after: int, until: int, ended: Sequence[news.Ending]) -> None:
         agents = [agent for name in control.roles for agent in control.role(name).agent_ids]
         for agent in agents:
             if self.conduct[agent].since != (since := control.seqs.get(f"agent.moved/{agent}", 0)):
@@ -52,21 +51,22 @@ class Supervisor:
             self._journal.db.write_file(rogue.SCORES, msgspec.json.encode(scores))
             self._published = scores
 
-    def _read_conduct(self, control: Control, after: int, until: int, ended: Sequence[Row]) -> None:
+    def _read_conduct(self, control: Control, after: int, until: int, ended: Sequence[news.Ending]) -> None:
         """Only a task in which something was refused is read whole."""
-        self._refused.update(task_id for _, task_id in self._journal.refusals(after, until))
-        troubled = self._refused.intersection(task_id for _, task_id, *_ in ended)
+        self._refused.update(news.refusals(self._journal, after, until))
+        troubled = {
+            each.task_id for each in ended if each.task_id in self._refused or each.reason in rogue.FAULTY_ENDINGS
+        }
         self._refused -= troubled
-        troubled |= {task_id for _, task_id, _, _, reason in ended if reason in rogue.FAULTY_ENDINGS}
         faults = {task.id: rogue.fault_in(task) for task in self._journal.tasks([*troubled])}
-        for seq, task_id, agent, state, _ in ended:
-            is_telling = state == "completed" or faults.get(task_id)  # an outage or a cancel says nothing of the agent
-            if is_telling and seq > self.conduct[agent].since and not control.broken_by(agent):
-                self.conduct[agent].saw(faults.get(task_id))
+        for each in (each for each in ended if control.has_agent(each.agent) and not control.broken_by(each.agent)):
+            conduct, fault = self.conduct[each.agent], faults.get(each.task_id)
+            if each.seq > conduct.since and (fault or each.state == "completed"):  # an outage says nothing of the agent
+                conduct.saw(fault)
 
     def _check_signatures(self, control: Control, after: int, until: int) -> None:
         """Under load, only the newest. `acc verify` checks them all."""
-        for seq, writer, link, signature in self._journal.signatures(after, until, SIGNATURES_AT_ONCE):
+        for seq, writer, link, signature in news.signatures(self._journal, after, until, SIGNATURES_AT_ONCE):
             if not any(is_signed(key, chain.commit_message(link), signature) for key in control.keys_of(writer)):
                 log.error("Event %d is not signed by %s.", seq, writer)
                 if control.has_agent(writer):

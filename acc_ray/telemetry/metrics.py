@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.errors import JournalError
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300, 1800, 86_400)
@@ -53,12 +54,12 @@ class Metrics:
 
     def catch_up(self) -> None:
         name, head = self._name, self._journal.head().seq
-        endings = self._journal.endings(self._cursor, head)
+        endings = news.endings(self._journal, self._cursor, head)
         records = [record for record in self._journal.records(self._cursor, kinds=_COUNTED) if record.seq <= head]
         self._cursor = head
-        for role, _, seconds, state in endings:
-            self._ended.labels(name, role, state).inc()
-            self._seconds.labels(name, role).observe(max(seconds, 0))
+        for ended in endings:
+            self._ended.labels(name, ended.role, ended.state if ended.stands else "failed").inc()
+            self._seconds.labels(name, ended.role).observe(max(ended.seconds, 0))
         sums = Tally[tuple[Counter, Labels]]()
         for record in records:
             role = record.writer.rpartition("-")[0]

@@ -7,6 +7,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.errors import JournalDamaged
 from acc_ray.core.telemetry import Tracing
+from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 from acc_ray.telemetry import otlp
 from acc_ray.telemetry.context import Places
@@ -38,7 +39,7 @@ class Tracer:
                 self.cursor = until
 
     def _requests(self, until: int) -> Iterator[tuple[Spans, int]]:
-        endings = self._journal.ending_events(self.cursor, until)
+        endings = [(ended.seq, ended.task_id) for ended in news.endings(self._journal, self.cursor, until)]
         histories = self._histories([task_id for _, task_id in endings], until)
         spans = Spans(self._tracing, self._name, self._places)
         for seq, task_id in endings:
