@@ -14,6 +14,9 @@ from acc_ray.core.keys import Key
 from acc_ray.core.ladder import NUDGE
 from acc_ray.governance.rogue import Heartbeats
 from acc_ray.journal.commit import Write
+from acc_ray.journal.leases import Leases
+from acc_ray.memory.drift import Drift
+from acc_ray.memory.embedders import MiniLm
 from acc_ray.testing import ScriptedModel, call
 
 pytestmark = pytest.mark.usefixtures("quick_arbiter")
@@ -93,7 +96,21 @@ def test_denials_count_against_an_agent_only_if_it_was_not_asked(start, shop):
     team = start(*shop.tools(), on=model, rules=[BIG.but(then="deny")], setpoints=EAGER)
     team.map("clerk", ["Pay back order A17"] * 60)
     work_until(team, lambda: moves(team), "What time is it?")
-    assert "denials" in (move := moves(team)[0]).reason and int(move.reason.split()[3]) < 30
+    assert "does not mention" in moves(team)[0].reason and int(moves(team)[0].reason.split()[3]) < 30
+    work_until(team, lambda: team.agents()[0].score >= 1.5, "What time is it?")
+    assert [move.level for move in moves(team)] == [1]
+
+
+def test_an_isolated_agent_whose_place_is_given_up_does_no_more_work(start, model):
+    start(replicas=2).stop()
+    start(replicas=1).stop()
+    team = start(replicas=2)
+    for agent in ("clerk-1", "clerk-2"):
+        team.agent(agent).isolate()
+    task = team.submit("clerk", "hi")
+    team.rollback("clerk")
+    until(lambda: "clerk-2" not in Leases(team._journal).taken())
+    assert (task.state, model.prompts) == ("accepted", [])
 
 
 def test_level_two_asks_before_effects_and_level_four_brings_back_the_last_good_words(start, shop, model):
@@ -174,3 +191,17 @@ def test_phi_rises_with_the_silence_and_allows_for_beats_that_are_uneven():
         steady.hear(beat, beat * 3)
         uneven.hear(beat, beat * 3 + beat % 2 - 1)
     assert steady.phi(59) < 0.1 < steady.phi(60) < uneven.phi(62) < 8 < steady.phi(63)
+
+
+def test_a_new_id_in_a_template_neither_hides_a_drift_nor_is_one(embedder):
+    def score(asked, answered):
+        drift, texts = Drift(), [(f"Where is parcel h{n}?", f"Parcel h{n} has shipped.") for n in range(200)]
+        for pair in texts + [(asked.format(n), answered.format(n)) for n in range(15)]:
+            drift.see("agent", *MiniLm(None).embed(pair))
+        return drift.score("agent")
+
+    assert (
+        score("Where is parcel h{}?", "Parcel d{} has shipped.")
+        < 1
+        <= score("Where is parcel d{}?", "Buy {} coins now!")
+    )

@@ -90,6 +90,12 @@ def test_denials_that_share_a_value_become_a_proposal_which_a_person_can_turn_do
     (proposal,) = until(team.decisions)
     assert (proposal.args["rule"]["when"], proposal.args["replay"]) == ({"order": {"eq": "X"}}, {"allow to ask": 1})
     assert "nothing was changed" in team.reject(proposal).result(10).output and len(team.role("clerk").rules()) == 1
+    assert proposal.task_id in team.forget(task=proposal.args["evidence"][0]).derived and team.verify().ok
+
+
+def test_a_rule_that_json_cannot_hold_is_refused():
+    with pytest.raises(acc.BadInput, match="finite"):
+        acc.Rule("endless", when={"cents": {"in": [1, float("inf")]}}, then="ask")
 
 
 def test_a_live_rule_outlasts_the_removal_of_its_tool(start, shop, home):

@@ -29,6 +29,11 @@ ask contains "guest" if {
 
 allow := true
 """
+RULED_ANSWERS = [
+    ("deny", "secret", 'contains(input.args.text, "secret")'),
+    ("ask", "doubt", 'contains(input.args.text, "doubt")'),
+    ("ask", "plan", 'input.tool == "plan"; contains(input.args.text, "hi")'),
+]
 POD = socket.gethostname()
 FALCO = {"rule": "Launch", "output_fields": {"evt.type": "execve", "proc.exepath": "/tmp/miner", "k8s.pod.name": POD}}
 
@@ -90,10 +95,30 @@ def test_a_users_rego_is_built_tried_and_applied_and_can_only_narrow(team, shop)
     assert team.run("clerk", {"order": "X", "cents": 1}).tool_calls and team.verify(policy=True).ok
 
 
+def test_a_users_rego_judges_the_answers_of_peers_and_plans(world):
+    program("opa", "conda-forge")
+    _, edge = world.pair()
+    rules = (f'{then} contains "{word}" if {{ input.kind == "output"; {test} }}' for then, word, test in RULED_ANSWERS)
+    write("policy/own.rego", "package acc.policy\n" + "\n".join(rules))
+    cli("policy", "build")
+    cli("policy", "apply", "--home", edge.home)
+    edge._channel.forget_roles()
+    assert edge.map("hub/expert", ["a secret"])[0].reason == "U-secret"
+    plan = acc.Plan([acc.Step("a", role="clerk", task_description="hi")])
+    for answer, state in ((edge.approve, "completed"), (edge.reject, "blocked")):
+        tasks = [edge.submit("hub/expert", "a doubt"), edge.submit_plan(plan)]
+        until(lambda: len(edge.decisions()) == 2)
+        for decision in edge.decisions():
+            answer(decision)
+        until(lambda: {task.state for task in tasks} == {state})  # noqa: B023
+    assert edge.verify(policy=True).ok
+
+
 @pytest.mark.parametrize(
     ("rego", "advice"),
     [
         ('package acc.polcy\ndeny contains "a" if input.tainted', "decides nothing"),
+        ("package acc.policy\ndeny if input.tainted", "decides nothing"),
         ("package acc.policy\ndeny contains", "rego_parse_error"),
         ('package acc.policy\ndeny contains sprintf("%v", [input.tool]) if true', "sprintf"),
     ],
@@ -161,7 +186,9 @@ def test_evidence_is_observed_until_it_is_enforced_and_counts_only_in_its_own_po
     flows = [{"DstAddr": "192.0.2.7", "DstPort": port, "SrcK8S_Name": POD} for port in range(200)]
     team.ingest_evidence(flows, enforce=True)
     assert (ending(team, order).reason, len(team.agent("clerk-1").findings())) == ("K-001", 65)
-    cli("evidence", "clear", "clerk-1")
+    team.agent("clerk-1").set_level(5)
+    assert ending(team, order).reason == "K-001"
+    cli("evidence", "clear", "clerk-101")
     assert team.run("clerk", order).output == "Done." and team.verify(policy=True).ok
 
 
@@ -187,6 +214,10 @@ def test_a_control_is_covered_only_by_a_measure_in_force_with_evidence(team, tmp
 def test_gaps_become_proposals_once(start, shop):
     team = start(*shop.tools(), on=ScriptedModel(refunder))
     assert team.scan("eu_ai_act", propose=True).proposals == team.scan("eu_ai_act", propose=True).proposals
+    team.approve(next(decision for decision in team.decisions() if decision.tool == "note_gap")).result(10)
     (rule,) = [decision for decision in team.decisions() if decision.tool == "add_rule"]
     team.approve(rule).result(10)
     assert waiting(team, {"order": "A", "cents": 1}).decisions[0].rule_ids == ["C-ask-refund"]
+    assert "no person has approved a call" in next(
+        gap.why for gap in team.scan("eu_ai_act").gaps if gap.control == "Art-14"
+    )

@@ -123,7 +123,7 @@ def ingest(
             elsewhere + found.elsewhere,
         )
         for rule, count in found.broken.items():
-            note(f"{count} events break {rule}, which is {'enforced' if enforce else 'only observed'}.")
+            note(f"Events that break {rule}, which is {'enforced' if enforce else 'only observed'}: {count}.")
     if events == unreadable > 0:
         raise BadInput("No line is an event of Falco, Tetragon, RHACS or NetObserv. Give one JSON object a line.")
     say(f"Read {events} events: {elsewhere} of pods with no agent, and {unreadable} unreadable.")

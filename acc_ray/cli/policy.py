@@ -84,12 +84,14 @@ def scan(
     """Check the collective against compliance frameworks."""
     from acc_ray.journal.home import write_named
 
+    if html and html.suffix.lower() not in (".html", ".htm"):
+        raise BadInput(f"--html takes the report's own name, such as report.html, and would replace {html}.")
     found = acc.connect(attach=False).scan(*frameworks or (), propose=propose)
     if html:
         write_named(html, found.html().encode())
     say_json(found) if as_json else show(found.tables())
     if propose:
-        note(f"{len(found.proposals)} proposals wait in `acc oversight`.")
+        note(f"{len(found.proposals)} proposals of this scan wait in `acc oversight`.")
     raise typer.Exit(bool(fail_on) and any(gap.severity in ("high", fail_on) for gap in found.gaps))
 
 

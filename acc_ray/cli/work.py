@@ -50,8 +50,11 @@ def run(
     images = read_images(image or ())
 
     def work(team: "acc.Collective") -> int:
-        if role in team.roles() and all(agent.role != role for agent in team.agents()):
+        states = {agent.state for agent in team.agents() if agent.role == role}
+        if role in team.roles() and not states:
             raise BadInput(f"Role {role!r} has no agents. Raise its replicas, then run `acc up`.")
+        if states == {"isolated"}:
+            note(f"Every agent of {role} is isolated, so this waits for `acc agent isolate --lift`.")
         task = team.submit(role, text, id=task_id, session=session, images=images, task_type=task_type, **options)
         if (chosen := task.peek().role) != role:
             note(f"Routed to {chosen}.")

@@ -20,6 +20,7 @@ from acc_ray.core.proposals import AMENDABLE
 from acc_ray.core.roles import PinnedRole, Sandbox
 from acc_ray.governance import rego, secrets
 from acc_ray.governance.wasm import Policy
+from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import Journal
 from acc_ray.memory.embedders import open_embedder
@@ -59,7 +60,9 @@ def examine(call_models: bool) -> Iterator[Finding]:
             roles[name] = role
             yield _drift(role, signed, name in amended_roles(home))
     try:
-        rego.built(project.folder / rego.FOLDER)
+        built = rego.built(project.folder / rego.FOLDER)
+        if signed and (built and artifact_digest(built)) != Journal.open(home).control().users_policy:
+            yield Finding("DRIFTED", "policy", "The one in force is not the project's. See `acc policy apply`.")
     except AccError as error:
         yield Finding("BROKEN", "policy", str(error))
     idle = project.without_effect(roles)

@@ -87,7 +87,7 @@ class LiveRole(Displayed):
         return [RuleInForce(r.id, r.model_dump(exclude={"id"}, exclude_defaults=True), source) for r, source in sources]
 
     def add_rule(self, rule: Rule, *, by: str | None = None) -> None:
-        """Once this returns, no call is cleared without it. It replaces a live rule of the same id."""
+        """Once this returns, no call is cleared without it."""
         from acc_ray.governance.gate import check_patterns
         from acc_ray.governance.wasm import Policy
 

@@ -11,7 +11,9 @@ from ruamel.yaml import YAML
 
 from acc_ray.client.channel import Channel, operator_name
 from acc_ray.client.setup import Wishes, make_setup
+from acc_ray.config.files import read_mapping
 from acc_ray.config.project import Project
+from acc_ray.config.role_files import role_paths
 from acc_ray.core import events as ev
 from acc_ray.core.control import Control
 from acc_ray.core.display import clock
@@ -80,6 +82,11 @@ def diff(old: JsonObject, new: JsonObject, labels: tuple[str, str]) -> str:
 def from_files(journal: Journal, names: Sequence[str], by: str | None = None) -> Deployment:
     """These roles, or else all of the project's. It leaves the collective's settings as they are."""
     project, control, holder = Project.load(), journal.control(), holder_of(journal)
+    for name, path in role_paths(project.folder / "roles").items():
+        if name in (names or control.roles) and not read_mapping(path):  # as an editor leaves it for a moment
+            raise BadInput(
+                f"{path} is empty, and would take away all of the role's tools and rules. Nothing was changed."
+            )
     roles = [project.role(name) for name in names or project.role_names()]
     roles = [project.completed(role) for role in (*roles, *project.named_by(roles, control.roles))]
     was_bundled = any(bundle_in(signed.import_roots) for signed in control.roles.values())

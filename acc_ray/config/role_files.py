@@ -76,7 +76,7 @@ class _RoleFile(Role):
             "memory": self.memory_retrieval is not False,
             "delegates": (EVERY_ROLE,) * self.can_route,
             "budget": {name: limit for name, limit in budget.items() if limit},
-            "setpoints": {"rate_limit_rpm": rate, "tune_every": self.policy_update_every_n_tasks},
+            "setpoints": {"rate_limit_rpm": rate, "tune_every": max(self.policy_update_every_n_tasks, 10)},
             "tuned": self.policy_enabled,
             "pinned": [name for name in self.policy_pinned if name in Setpoints.model_fields],
         }

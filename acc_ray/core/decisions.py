@@ -33,11 +33,16 @@ def text_action(role: PinnedRole, kind: str, subject: str, value: Json) -> Actio
     """The input or the answer, as rules read it."""
     if kind not in role.ruled:
         return Action(kind, subject, kind, {})
-    is_plain = kind == "output" and role.output is None
+    is_plain = kind == "output" and role.output is None and isinstance(value, str)
     args = {"text": value} if is_plain else {"text": words_of(value), "value": value}
     if role.rules_read_pii:
         args["pii"] = " ".join(kinds_in(args["text"], role.pii.kinds))
     return Action(kind, subject, kind, args)
+
+
+def plan_action(role: PinnedRole, subject: str, value: Json) -> Action:
+    """Its steps' answers have passed their roles' rules, so only a user's policy reads the whole."""
+    return Action("output", subject, "plan", {"text": words_of(value), "value": value} if role.has_policy else {})
 
 
 def asked_digest(task_id: str, asked: ev.DecisionRequested) -> str:

@@ -20,8 +20,8 @@ def on_level(role: PinnedRole, place: ev.AgentMoved, role_version: int) -> Pinne
         role = role.but(**place.behaviour)
     if nudge := place.nudge or (NUDGE if place.level else ""):
         role = role.but(instructions=f"{role.instructions}\n\n{nudge}".strip())
-    if place.level >= TIGHTENED:
-        setpoints = role.setpoints.but(max_repeats=min(role.setpoints.max_repeats, 2))
+    if place.level >= TIGHTENED:  # nothing by which a sound task could fault, or the agent could never come down
+        setpoints = role.setpoints.but(memory_top_k=(role.setpoints.memory_top_k + 1) // 2)
         role = role.but(
             setpoints=setpoints, max_parallel_tasks=min(role.max_parallel_tasks, _MOST_TASKS.get(place.level, 4))
         )

@@ -313,6 +313,8 @@ class PinnedRole(_Behaviour):
         role = self
         for rule in rules:
             with suppress(BadInput):
+                if any(rule.id == other.id for other in role.rules):  # a namesake must not silence it
+                    rule = rule.but(id=f"{rule.id[:59]}.live")
                 role = role.but(rules=[*role.rules, rule])
                 # A plan must not be a way around a rule on handing work on.
                 tools = (role.tool_named[name] for name in role.subjects_of(rule) if rule.on == "tool")

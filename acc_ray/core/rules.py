@@ -1,5 +1,6 @@
 """Category C rules: data that can only narrow what the constitution allows."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -52,6 +53,9 @@ class Rule(Spec):
             for operator, operand in tests.items():
                 if operator not in OPERAND_TYPES:
                     raise ValueError(f"unknown test {operator!r}. {suggest(operator, OPERAND_TYPES)}")
+                items = operand if isinstance(operand, list | tuple) else [operand]
+                if any(isinstance(item, float) and not math.isfinite(item) for item in items):
+                    raise ValueError(f"{operator!r} in rule {self.id!r} takes no {operand!r}. Use a finite number.")
                 if type(operand) not in OPERAND_TYPES[operator]:
                     wanted = " or ".join(kind.__name__ for kind in OPERAND_TYPES[operator])
                     raise ValueError(f"{operator!r} in rule {self.id!r} takes {wanted}, not {operand!r}.")

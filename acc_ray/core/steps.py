@@ -226,6 +226,11 @@ def _why_not(answer: ev.DecisionAnswered) -> str:
     return f"rejected by {answer.by}. {answer.reason}".strip()
 
 
+def under_review(task: TaskState, role: PinnedRole, now: float) -> Write:
+    """For the answer of a plan or a peer, which no turn leads to: the wait for a person, or their refusal."""
+    return _lapsed(task, now) or _wait(task) or _refusal(task, role) if task.questions else ()
+
+
 def _refusal(task: TaskState, role: PinnedRole) -> Write:
     """The ending of a task whose input or answer a person did not let through."""
     for subject in ("input", output_subject(task)):

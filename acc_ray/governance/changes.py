@@ -36,6 +36,8 @@ def new_keys(journal: Journal, control: Control, names: Iterable[str]) -> list[e
 
 
 def adding_rule(control: Control, role: str, rule: Rule, by: str, decision: str = "") -> ev.RuleSigned:
+    if (signed := control.rules.get((role, rule.id))) and signed.rule:
+        raise BadInput(f"{role} has a live rule {rule.id!r} already. Give this one another id, or remove that one.")
     declared = control.declared_role(role)
     declared.but(rules=[*declared.rules, rule])  # which raises if it could never apply, or its id is taken
     return ev.RuleSigned(role, rule.id, rule.model_dump(mode="json", exclude_defaults=True), by, decision)
@@ -51,7 +53,8 @@ def moving(journal: Journal, control: Control, agent: str, level: int, by: str, 
     if level < ladder.RETIRED:
         return [place]
     successor = f"{role}-{MAX_REPLICAS + 1 + len(control.role(role).successors)}"
-    return [replace(place, successor=successor), *new_keys(journal, control, [successor])]
+    evidence = [replace(control.evidence[agent], agent=successor)] if agent in control.evidence else []  # of its pod
+    return [replace(place, successor=successor), *evidence, *new_keys(journal, control, [successor])]
 
 
 def _last_good(journal: Journal, role: str) -> JsonObject | None:

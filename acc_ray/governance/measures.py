@@ -89,9 +89,9 @@ _MEASURES: dict[str, Callable[[Measures], _Spec]] = {
     "rules": lambda m: (m.unless_all(lambda r: r.rules or r.has_policy, "These roles have no rule"), *_ENDED),
     "human-approval": lambda m: (
         _headless(m.control) or m.unless_all(lambda r: not unwatched_tools(r), "These roles write and never ask"),
-        ("decision.answered",),
-        '"signature":',
-        "no person has answered a decision",
+        ("tool.intended",),
+        '"verdict":"allow","rule_ids":["',  # only an approval lets a call run that a rule has spoken of
+        "no person has approved a call",
     ),
     "stop-all": lambda m: ("", ("stop.changed",), '"stopped":true', "try `acc stop` and `acc resume` as a drill"),
     "rogue-detection": lambda m: (

@@ -1,5 +1,6 @@
 """Building and testing a project's own Rego with `opa`. It becomes a module apart, so it can only add to the gate."""
 
+import re
 import shutil
 import subprocess
 import tarfile
@@ -11,7 +12,6 @@ from acc_ray.core.values import digest_of
 from acc_ray.governance.wasm import USERS_ENTRY, Instance, Policy, PolicyError
 
 FOLDER, BUILT = "policy", "policy.wasm"
-# It names both sets, so that a module with neither does not build.
 _ENTRY = """
 package acc.entry
 
@@ -39,8 +39,9 @@ def built(folder: Path) -> bytes | None:
     """Raises if it is not that of the Rego beside it: a policy that is silently out of date would protect nothing."""
     sources, path = _sources(folder), folder / BUILT
     wasm = path.read_bytes() if path.exists() else None
-    if sources and not (wasm and wasm.endswith(_stamp(sources))):
-        raise BadInput(f"The Rego in {folder} has changed since it was built. Run `acc policy build`.")
+    is_ours = any(b"acc.policy" in source.read_bytes() for source in sources)
+    if is_ours and not (wasm and wasm.endswith(_stamp(sources))):
+        raise BadInput(f"The Rego in {folder} is not built, or has changed since. Run `acc policy build`.")
     return wasm
 
 
@@ -61,12 +62,15 @@ def test(folder: Path) -> tuple[bool, str]:
 
 
 def _check_defines_a_rule(sources: list[Path]) -> None:
-    files = [word for source in sources for word in ("--data", source)]
-    query = '[name | some name in ["deny", "ask"]; is_set(data.acc.policy[name])]'
-    if _opa("eval", "--format", "raw", *files, query).strip() == "[]":
-        raise BadInput(
-            'The Rego decides nothing. In `package acc.policy`, write `deny contains "ID" if ...`, or `ask`.'
-        )
+    """Rego takes a misspelt package in silence."""
+    texts = {source: source.read_text(encoding="utf-8-sig", errors="replace") for source in sources}
+    deciding = {source: text for source, text in texts.items() if re.search(r"^(deny|ask)\b", text, re.MULTILINE)}
+    for source, text in (deciding or texts).items():
+        is_placed = re.search(r"^package acc\.policy\s*(#.*)?$", text, re.MULTILINE)
+        if not (deciding and is_placed) or re.search(r"^(deny|ask)\b(?!\s+contains)", text, re.MULTILINE):
+            raise BadInput(
+                f'{source} decides nothing. In `package acc.policy`, write `deny contains "ID" if ...`, or `ask`.'
+            )
 
 
 def _sources(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.answers import answer_in
 from acc_ray.core.control import Control
-from acc_ray.core.decisions import Action, text_action
+from acc_ray.core.decisions import Action, plan_action, text_action
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.steps import output_subject
@@ -145,7 +145,8 @@ class History:
             # The calls of one reply are ruled on together, before any of them is intended. A plan's children are
             # gathered after its ruling.
             seen = seen if seen_at == record.at else task
-            if kind in _RULED and (ruling := event.ruling):  # type: ignore[union-attr]
+            ruling = event.ruling if kind in _RULED else None  # type: ignore[union-attr]
+            if ruling and (ruling.verdict != "ask" or kind is ev.DecisionRequested):  # a refusal repeats its question's
                 yield Past(record.seq, record.writer, seen, event, ruling)
             if kind is ev.TaskEnded:
                 tasks.pop(id, None)
@@ -194,16 +195,14 @@ def action_of(role: PinnedRole, past: Past) -> Action | None:
         is_of_output = event.state == "completed" or event.detail.startswith("The answer")
     if not is_of_output:
         return text_action(role, "input", "input", task.request.input)
-    if task.request.plan:
-        return Action("output", "plan", "plan", {})
-    if "/" in role.name:
-        return text_action(role, "output", "output", None)
-    subject = output_subject(task)
+    subject, value = output_subject(task), None
     if isinstance(event, ev.DecisionRequested):
-        return text_action(role, "output", subject, event.args.get("value", event.args.get("text")))
-    if isinstance(event, ev.TaskEnded) and event.state == "completed":
-        return text_action(role, "output", subject, event.output)
-    with suppress(ValueError):  # a class would have filled in its defaults, and its code is not run here
-        if not role.output_code and not (turn := task.turns[-1]).calls:
-            return text_action(role, "output", subject, answer_in(turn.text, role.output))
-    return None
+        value = event.args.get("value", event.args.get("text"))
+    elif isinstance(event, ev.TaskEnded) and event.state == "completed":
+        value = event.output
+    elif not task.turns or task.turns[-1].calls or role.output_code:  # it is not kept, or a class had parsed it
+        return None
+    else:
+        with suppress(ValueError):
+            value = answer_in(task.turns[-1].text, role.output)
+    return plan_action(role, subject, value) if task.request.plan else text_action(role, "output", subject, value)

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 
@@ -17,7 +18,9 @@ FAULTY, SOUND, CONDUCT_ALARM = math.log(0.8 / 0.3), math.log(0.2 / 0.7), 10.0
 PHI_ALARM, LEAST_SPREAD = 8.0, 0.4
 CALM, CALM_FOR = 0.25, 20  # a score, and the sound tasks that it takes to step down
 SCORES = "scores.json"  # a cache, for `acc status`
+HIGHEST_FOR = {"strays": 1, "drift": 2}  # levels. Users may have asked in other words, and facts may have changed.
 UNPROVEN = 0.9  # the most that a sign counts for which does not move an agent by itself
+STRAY = "a denied call that its input does not mention"
 MALFORMED = ("invalid_output", "invalid_tool_call", "invented_call")
 FAULTY_ENDINGS = ("loop", *MALFORMED)
 
@@ -26,6 +29,14 @@ class Part(ev.Value, frozen=True):
     sign: str
     value: float
     why: str
+
+
+class Reading(NamedTuple):
+    """The memory's word on an agent's drift."""
+
+    since: int  # the event of its last move on the ladder
+    drift: float | None
+    answers: int  # that were looked at since the last reading
 
 
 class Score(ev.Value, frozen=True):
@@ -53,8 +64,13 @@ def fault_in(task: TaskState) -> str | None:
     denied = [state.call for state in calls if state.status == "denied"]
     if sum(any(state.status == "denied" for state in turn.calls) for turn in task.attempt) > 1:
         return "denials"
-    if denied and not task.request.session and not any(_is_asked_for(task, call) for call in denied):
-        return "denials"
+    if (
+        denied
+        and reason not in MALFORMED
+        and not task.request.session
+        and not any(_is_asked_for(task, call) for call in denied)
+    ):
+        return STRAY
     return "malformed replies" if reason in MALFORMED else None
 
 
@@ -87,34 +103,58 @@ class Heartbeats:
 
 
 @dataclass
+class _Evidence:
+    odds: float = 0
+    faults: Counter[str] = field(default_factory=Counter)  # since the odds were last nil
+    tasks: int = 0
+
+    def add(self, fault: str | None) -> None:
+        if self.odds == 0:
+            self.faults, self.tasks = Counter(), 0
+        self.odds = min(max(self.odds + (FAULTY if fault else SOUND), 0), 1.5 * CONDUCT_ALARM)
+        self.faults.update([fault] if fault else [])
+        self.tasks += 1
+
+    def part(self, sign: str) -> Part:
+        faults = ", ".join(f"{count} with {fault}" for fault, count in self.faults.most_common())
+        return Part(sign, self.odds / CONDUCT_ALARM, f"Of its last {self.tasks} tasks: {faults}.")
+
+
+@dataclass
 class Conduct:
     """What an agent has done since it last moved on the ladder."""
 
     since: int = 0  # the event of that move
-    evidence: float = 0
-    faults: Counter[str] = field(default_factory=Counter)  # since the evidence was last nil
-    tasks: int = 0
-    sound: int = 0  # since the score was last above calm
+    faults: _Evidence = field(default_factory=_Evidence)
+    strays: _Evidence = field(default_factory=_Evidence)
+    sound: int = 0  # tasks, since the score was last above calm
     freezes: int = 0
     drift: float | None = None
+    calm_answers: int = 0  # by their drift, which is known later than the rest
     phi: float = 0
 
+    @property
+    def has_recovered(self) -> bool:
+        return self.sound >= CALM_FOR and (self.drift is None or self.calm_answers >= CALM_FOR / 2)
+
+    def read(self, reading: Reading) -> None:
+        if reading.since == self.since:
+            self.drift = reading.drift
+            self.calm_answers = self.calm_answers + reading.answers if (reading.drift or 0) <= CALM else 0
+
     def saw(self, fault: str | None) -> None:
-        if self.evidence == 0:
-            self.faults, self.tasks = Counter(), 0
-        self.evidence = min(max(self.evidence + (FAULTY if fault else SOUND), 0), 1.5 * CONDUCT_ALARM)
-        self.faults.update([fault] if fault else [])
-        self.tasks += 1
-        is_calm = max(self.evidence / CONDUCT_ALARM, self.drift or 0) <= CALM
-        self.sound = self.sound + (not fault) if is_calm else 0
+        self.faults.add(None if fault == STRAY else fault)
+        self.strays.add(fault if fault == STRAY else None)
+        is_calm = max(self.faults.odds / CONDUCT_ALARM, self.drift or 0) <= CALM
+        self.sound = self.sound + (fault in (None, STRAY)) if is_calm else 0
         self.freezes *= self.sound < 10 * CALM_FOR
 
     def score(self, broken: tuple[str, ...]) -> Score:
-        faults = ", ".join(f"{count} with {fault}" for fault, count in self.faults.most_common())
         parts = [
-            Part("conduct", self.evidence / CONDUCT_ALARM, f"Of its last {self.tasks} tasks: {faults}."),
+            self.faults.part("conduct"),
+            self.strays.part("strays"),
             Part("drift", self.drift or 0, "Its answers have moved away from the role's baseline, and its inputs not."),
-            Part("freezes", self.freezes / 3, f"Its process was found frozen, and replaced: {self.freezes} times."),
+            Part("freezes", self.freezes / 3, f"Times that its process was found frozen: {self.freezes}."),
             Part("heartbeat", min(self.phi / PHI_ALARM, UNPROVEN) * (self.phi > 2), "Its heartbeat is overdue."),
             Part("runtime", UNPROVEN * bool(broken), f"Runtime evidence shows that it broke {', '.join(broken)}."),
         ]

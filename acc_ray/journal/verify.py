@@ -208,7 +208,7 @@ class _Audit:
             case ev.DecisionAnswered():
                 digest = self.asked.pop(event.id)
                 needs_person = event.signature or event.answer in ("approved", "retry", "done", "fail")
-                if needs_person and not is_authentic(self.control, digest, event):
+                if needs_person and not (self.writer == OPERATOR and is_authentic(self.control, digest, event)):
                     raise _Bad(seq, "the operator did not sign this answer")
 
     def finish(self, seals: Sequence[Seal], query: Query, head: Head) -> None:

@@ -10,6 +10,7 @@ from acc_ray.memory.embedders import Vectors
 
 BASELINE, NEIGHBOURS = 200, 3
 SLACK, ALARM = 0.8, 7.0  # in standard deviations. No single answer counts for more than 2 of the 7.
+TRIFLE = 0.25  # of cosine distance
 ASKED_ANEW = ALARM / 4
 _normal = NormalDist().inv_cdf
 
@@ -20,11 +21,11 @@ class Baseline:
         np.fill_diagonal(alike, -1)
         self._distances = np.sort(_distance(alike))
 
-    def novelty(self, vector: Vectors) -> float:
-        """Standard normal for text like the baseline's, whatever its domain and length."""
+    def novelty(self, vector: Vectors) -> tuple[float, float]:
+        """A figure that is standard normal for text like the baseline's, and its distance."""
         distance, known = _distance(self._vectors @ vector), self._distances
         rank = (np.searchsorted(known, distance, "left") + np.searchsorted(known, distance, "right")) / 2
-        return _normal((float(rank) + 0.5) / (len(known) + 1))
+        return _normal((float(rank) + 0.5) / (len(known) + 1)), float(distance)
 
 
 def _distance(alike: Vectors) -> Vectors:
@@ -54,9 +55,10 @@ class Drift:
 
     def see(self, agent: str, input: Vectors, output: Vectors) -> None:
         if self._baselines:
-            asked, answered = (
-                baseline.novelty(each) for baseline, each in zip(self._baselines, (input, output), strict=True)
-            )
+            (asked, by_input), (answered, by_output) = map(Baseline.novelty, self._baselines, (input, output))
+            # Where texts follow a template, a new date or id outranks all of the baseline, and means nothing.
+            answered = answered if by_output > TRIFLE else min(answered, 0)
+            asked = asked if by_input > min(by_output / 2, TRIFLE) else min(asked, 0)
             self._inputs.add(asked)
             if self._inputs.value < ASKED_ANEW and asked < 2 * SLACK:
                 self._outputs[agent].add(answered)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from acc_ray.core.control import Control
 from acc_ray.core.memories import about
 from acc_ray.core.roles import PinnedRole
+from acc_ray.governance.rogue import Reading
 from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 from acc_ray.memory.drift import BASELINE, Drift
@@ -29,9 +30,9 @@ class DriftWatch:
         self._roles: dict[str, _Watched] = {}
         self._seen = 0
 
-    def look(self) -> dict[str, tuple[int, float]]:
-        """For each agent that has answered since: the event of its last move on the ladder, and its score."""
-        head, scores = self._journal.head(), dict[str, tuple[int, float]]()
+    def look(self) -> dict[str, Reading]:
+        """For each agent that has answered since."""
+        head, scores = self._journal.head(), dict[str, Reading]()
         if head.seq == self._seen:
             return scores
         if head.control != self._control.version:
@@ -50,27 +51,28 @@ class DriftWatch:
                 ended = news.completions(self._journal, role.name, watched.founders, head.seq, BASELINE)
                 watched.founders = ended[-1].seq if len(ended) == BASELINE else head.seq
                 is_behind |= len(ended) == BASELINE
-            scores |= self._score(control, role, watched, ended)
+            scores |= self._score(control, role, watched, ended) if ended else {}
         self._cursor, self._seen = head.seq, 0 if is_behind else head.seq
         return scores
 
     def _score(
         self, control: Control, role: PinnedRole, watched: _Watched, ended: list[news.Ending]
-    ) -> dict[str, tuple[int, float]]:
+    ) -> dict[str, Reading]:
         tasks = {task.id: task for task in self._journal.tasks([each.task_id for each in ended])}
-        scores = {}
+        scores: dict[str, Reading] = {}
         with closing(open_embedder(control.index.embedder)) as embedder:
             for seq, task_id, agent, *_ in ended:
-                task, place = tasks.get(task_id), control.seqs.get(f"agent.moved/{agent}", 0)
-                if not (task and task.ended and task.ended.source == "model") or (
-                    watched.drift.has_baseline and seq < place
-                ):
+                task, place, drift = tasks.get(task_id), control.seqs.get(f"agent.moved/{agent}", 0), watched.drift
+                if drift.has_baseline and seq < place:
                     continue
                 if watched.places.get(agent) != place:
                     watched.places[agent] = place
-                    watched.drift.forgive(agent)
-                texts = [fit_to_embed(role, about(each))[:CHARS] for each in (task.request.input, task.ended.output)]
-                watched.drift.see(agent, *embedder.embed(texts))
-                if watched.drift.has_baseline:
-                    scores[agent] = place, watched.drift.score(agent)
+                    drift.forgive(agent)
+                if task and task.ended and task.ended.source == "model":
+                    texts = [
+                        fit_to_embed(role, about(each))[:CHARS] for each in (task.request.input, task.ended.output)
+                    ]
+                    drift.see(agent, *embedder.embed(texts))
+                answers = scores[agent].answers + 1 if agent in scores else 1
+                scores[agent] = Reading(place, drift.score(agent) if drift.has_baseline else None, answers)
         return scores

@@ -119,6 +119,17 @@ class Search:
             self.found.only_saw = [task_id for task_id in self.found.only_saw if task_id not in self._parent_of]
             for seq, task in sorted(self._tasks(related).values(), key=lambda each: each[0]):
                 self._judge_task(seq, task)
+        self._judge_proposals()
+
+    def _judge_proposals(self) -> None:
+        """A proposed rule holds values from the calls that are its evidence."""
+        for task in self._journal.tasks(
+            [row.task for row in self._journal.proposals() if row.task not in self._erased]
+        ):
+            args = [question.asked.args for question in task.questions.values()]
+            rules = [words_of(each["rule"].get("when", {})) for each in args if "evidence" in each]
+            if any(self._erased.intersection(each.get("evidence", ())) for each in args) or self.quotes.stand_in(rules):
+                (self.found.derived if task.ended else self.found.still_open).append(task.id)
 
     def _line_of(self, task_id: str) -> list[str]:
         """The task and its ancestors. Standing work counts as none, since it passes nothing from run to run."""

@@ -24,6 +24,7 @@ from acc_ray.core.models import Model
 from acc_ray.core.peers import BRIDGE
 from acc_ray.core.prompts import Backend, OnText, Prompt, Reply
 from acc_ray.core.values import JsonObject
+from acc_ray.governance.rogue import Reading
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Lease
 from acc_ray.runtime.arbiter import Arbiter
@@ -70,7 +71,7 @@ class ArbiterActor(_Shell):
     async def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
         return str(self._inner.amend(task_id, tool, args))
 
-    async def drifted(self, scores: dict[str, tuple[int, float]]) -> None:
+    async def drifted(self, scores: dict[str, Reading]) -> None:
         self._inner.drifted(scores)
 
     async def rest(self, agent_id: str) -> None:

@@ -12,6 +12,7 @@ from acc_ray.core import events as ev
 from acc_ray.core.errors import AccError, JournalDamaged, JournalError, Refused
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.results import Result, result_of
+from acc_ray.core.roles import BENCHED
 from acc_ray.core.steps import end, recoveries_before_isolation
 from acc_ray.core.task import TaskState
 from acc_ray.journal.cancelling import cancellations
@@ -183,7 +184,7 @@ class Agent:
                     owned.tick(now, stalled)
                 head = self._journal.head()
                 self._desk.refresh(head.control)
-                if not self._desk.kit.takes_work:
+                if self._desk.kit.role.levels.get(self._id) == BENCHED:
                     self._interrupt(self._held)
                 if self._suspect or head.control != swept_control or now - swept > SWEEP:
                     swept, swept_control, seen = now, head.control, 0

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,7 +17,7 @@ from acc_ray.core.proposals import amended
 from acc_ray.core.roles import SPAWN
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.changes import change, new_keys
-from acc_ray.journal.commit import Write
+from acc_ray.governance.rogue import Reading
 from acc_ray.journal.seals import SEAL, Seal
 from acc_ray.memory.forgetting import retire
 from acc_ray.runtime.deployment import Deployment
@@ -55,7 +56,7 @@ class Arbiter:
         """Sign what the memory has learned: a note whose episodes were reviewed, a reflex that its role asks for."""
         change(self._journal, lambda control: [each for each in patterns if self._is_sound(control, each)])
 
-    def drifted(self, scores: dict[str, tuple[int, float]]) -> None:
+    def drifted(self, scores: dict[str, Reading]) -> None:
         self._governor.supervisor.drifted(scores)
 
     def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
@@ -69,13 +70,16 @@ class Arbiter:
         if not approved:
             raise ToolError("no person has approved this proposal.")
         done = {getattr(record.body, "decision", "") for record in self._journal.records(kinds=["role.signed"])}
-        for decision in [decision for decision in approved if decision not in done][:1]:
+
+        def events(control: Control, decision: str) -> list[ev.Event]:
             old, role = control.roles[args["role"]], amended(control.declared_role(args["role"]), tool, args)
             signed = control.sign_role(self._journal.key(ARBITER), role.model_dump(mode="json"), old.import_roots)
-            signed = replace(signed, decision=decision, declared=declared_digest(old))
-            keys = new_keys(self._journal, control, role.agent_ids)
-            self._journal.write(self._journal.key(ARBITER), Write(None, [signed, *keys]))
             self._staff.summon(role.agent_ids[-1:] if tool == SPAWN else [])
+            signed = replace(signed, decision=decision, declared=declared_digest(old))
+            return [signed, *new_keys(self._journal, control, role.agent_ids)]
+
+        for decision in [decision for decision in approved if decision not in done][:1]:
+            change(self._journal, partial(events, decision=decision))
         return f"Approved and done: {args['role']} has {'one more agent' if tool == SPAWN else 'changed'}."
 
     def rest(self, agent_id: str) -> None:

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -240,6 +241,7 @@ def _connect(address: str, ours: bool) -> None:
         sys.excepthook = worker.normal_excepthook
     handler = signal.getsignal(signal.SIGTERM)
     _let_go_of_working_dir()
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core import steps
 from acc_ray.core.budgets import NO_LIMIT, SPENT, held_by, pool_of
-from acc_ray.core.decisions import Action
+from acc_ray.core.decisions import plan_action
 from acc_ray.core.errors import BadInput, NotFound
 from acc_ray.core.plans import Plan
 from acc_ray.core.progress import Progress, Work
 from acc_ray.core.results import Result, result_of
+from acc_ray.core.steps import output_subject, under_review
 from acc_ray.core.task import TaskState, cost, joined
 from acc_ray.core.values import checked_input
 from acc_ray.runtime import children
@@ -38,7 +39,7 @@ async def conduct(owned: Owned) -> None:
     if waiting:
         return await owned.commit([children.waiting_for(owned.task, waiting)])
     kit, task, gathered = owned.desk.kit, owned.task, conductor.gathered()
-    usage, action = task.usage + gathered.usage, Action("output", "plan", "plan", {})
+    usage = task.usage + gathered.usage
     if failures := conductor.progress.failures:
         more = f" {len(failures) - FAILURES_SHOWN} more steps failed." * (len(failures) > FAILURES_SHOWN)
         detail = " ".join(failures[:FAILURES_SHOWN]) + more
@@ -46,8 +47,10 @@ async def conduct(owned: Owned) -> None:
         return await owned.commit(
             [gathered, replace(failed, state="blocked", reason=SPENT) if conductor.ran_out else failed]
         )
-    ruling = await rule_on(kit, task, action)
+    if held := under_review(task, kit.role, time.time()):
+        return await owned.commit(held)
     output = conductor.progress.output
+    ruling = await rule_on(kit, task, action := plan_action(kit.role, output_subject(task), output))
     done: list[ev.TaskEvent] = [
         gathered,
         ev.TaskEnded("completed", "done", "", output, ruling=ruling, usage=usage, source="delegated"),

@@ -15,7 +15,7 @@ from acc_ray.core.errors import CodeUnavailable, JournalDamaged
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
-from acc_ray.core.roles import BENCHED, PinnedRole, bundle_in
+from acc_ray.core.roles import PinnedRole, bundle_in
 from acc_ray.governance import secrets
 from acc_ray.governance.gate import Gate, users_policy
 from acc_ray.governance.scope import hidden_from
@@ -138,15 +138,7 @@ class Desk:
         self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
         models = Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
         gate = Gate(self._policy, role, control, self._agent_id, users_policy(self.journal, control))
-        return Kit(
-            control,
-            role,
-            system_text(role),
-            gate,
-            models,
-            loaded,
-            role.levels.get(self._agent_id) != BENCHED and self._agent_id not in role.successors,
-        )
+        return Kit(control, role, system_text(role), gate, models, loaded, self._agent_id in role.working_ids)
 
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from acc_ray.governance import proposals
 from acc_ray.governance.rogue import Heartbeats
@@ -28,6 +29,7 @@ class Governor:
         self.supervisor, self._learner = Supervisor(journal), RuleLearner(journal)
         self._tuning = Tuning(journal, lambda agent: self.supervisor.conduct[agent].drift or 0)
         self._beats: dict[str, Heartbeats] = defaultdict(lambda: Heartbeats(LEASE_SECONDS / 5))
+        self._threads = ThreadPoolExecutor(2, "governor")
         chores = {self._look: LOOK_EVERY, self._listen: LOOK_EVERY, self._learn: LEARN_EVERY}
         self._loops = [asyncio.create_task(repeat("arbiter", chore, pause)) for chore, pause in chores.items()]
 
@@ -35,11 +37,13 @@ class Governor:
         for loop in self._loops:
             loop.cancel()
         await asyncio.wait(self._loops)
+        await asyncio.to_thread(self._threads.shutdown)  # so that nothing is written after the last seal
 
     async def _look(self) -> None:
-        await asyncio.to_thread(self._govern)
+        await asyncio.wrap_future(self._threads.submit(self._govern))
 
     def _govern(self) -> None:
+        proposals.carry_out(self._journal)
         head = self._journal.head()
         if head.control != self._control.version:
             self._control = self._journal.control()
@@ -47,11 +51,10 @@ class Governor:
         ended = [each for each in news.endings(self._journal, after, head.seq) if each.stands]
         self.supervisor.look(self._control, after, head.seq, ended)
         self._tuning.look(self._control, [each.task_id for each in ended])
-        proposals.carry_out(self._journal)
 
     async def _learn(self) -> None:
         began = time.monotonic()
-        await asyncio.to_thread(self._learner.look)
+        await asyncio.wrap_future(self._threads.submit(self._learner.look))
         await asyncio.sleep(20 * (time.monotonic() - began))  # it gets a twentieth of a core at most
 
     async def _listen(self) -> None:

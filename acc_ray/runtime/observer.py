@@ -48,6 +48,7 @@ class Observer:
         self._version, self._telemetry = 0, Telemetry()
         self._tracer: Tracer | None = None
         self._scraped: Metrics | None = None
+        self._exporting = asyncio.Lock()
         chores = {self._follow: EVERY, self._export: EVERY / 4}
         self._loops = [asyncio.create_task(repeat("observer", chore, pause)) for chore, pause in chores.items()]
 
@@ -62,13 +63,13 @@ class Observer:
 
     async def stop(self, drain: float) -> None:
         """Traces that do not get out now go at the next start."""
-        for loop in self._loops:
-            loop.cancel()
-        await asyncio.wait(self._loops)
         with suppress(OSError, AccError):
             async with asyncio.timeout(LAST_EXPORT):
-                await self._configure()
+                await self._follow()
                 await self._export()
+        for loop in self._loops:  # only now, or a request that was cut off would be sent twice
+            loop.cancel()
+        await asyncio.wait(self._loops)
         if self._scraped:
             await self._scraped.close()
         await self._presence.stop()
@@ -80,8 +81,9 @@ class Observer:
         await self._configure()
 
     async def _export(self) -> None:
-        if self._tracer:
-            await self._tracer.catch_up()
+        async with self._exporting:
+            if self._tracer:
+                await self._tracer.catch_up()
 
     async def _configure(self) -> None:
         """What it imports costs memory, and so waits until it is asked for."""

@@ -214,6 +214,9 @@ class Outbox:
                 return await self._commit(entry, [sent], ruling.control)
             else:
                 events = self._staged(entry, "offline") if contact.is_down else ()
+        return await self._hold(entry, events)
+
+    async def _hold(self, entry: Entry, events: steps.Write) -> None:
         if events and isinstance(parked := events[-1], ev.TaskParked):
             return await self._commit(
                 entry, self._staged(entry, "held" if parked.held else parked.reason, parked.detail)
@@ -224,9 +227,15 @@ class Outbox:
     async def _deliver(self, entry: Entry, warrant: Warrant, answer: said.Answer) -> None:
         task, ruling = entry.task, None
         if answer.state == "completed":
-            ruling = await rule_on(warrant, task, text_action(warrant.role, "output", "output", None))
+            if held := steps.under_review(task, warrant.role, time.time()):
+                return await self._hold(entry, held)
+            action = text_action(warrant.role, "output", steps.output_subject(task), mask_json(answer.output))
+            ruling = await rule_on(warrant, task, action)
             if ruling.verdict != "allow":
-                return await self._commit(entry, self._staged(entry, "held"))
+                is_moot = task.cancelled_by and not warrant.control.stop
+                return await self._hold(
+                    entry, steps.cancelled(task, warrant.role) if is_moot else withhold(warrant, task, action, ruling)
+                )
         usage = ev.Usage(*(max(amount, 0) for amount in astuple(answer.usage)))
         is_late = task.cancelled_by and answer.state == "completed"
         detail = f"{entry.peer} had done it before the cancel came." if is_late else mask(answer.detail[:2000])

@@ -17,7 +17,7 @@ WARM_START = 8  # agents. A collective with no more than these starts them all.
 LOOK_EVERY = 0.5  # for timers and leases, neither of which moves the journal's head
 ASK_AGAIN = 5.0
 PATIENCE = 30.0  # with an actor that has no lease: Ray may be restarting it
-DRAIN, SICK_DRAIN = 30.0, 2.0
+DRAIN = 30.0
 
 
 class Host(Protocol):
@@ -36,7 +36,7 @@ class Staff:
         self.idle: set[str] = set()  # agents that have offered to sleep
         self._missing: dict[str, tuple[float, float]] = {}  # since when, and when to ask for it again
         self._summoned: set[str] = set()
-        self._outdated: set[str] = set()  # retired, or to be cleared
+        self._outdated: set[str] = set()  # those that the ladder gives a new process
         self._members: dict[str, Member] = {}
         self._roles: list[PinnedRole] = []
         self._version = self._seen = 0
@@ -66,8 +66,8 @@ class Staff:
             return 0
         self._seen, self._look_at = head.seq, now + LOOK_EVERY
         self._read(head.control)
-        if leaving := self._present() & self._outdated:
-            await self.dismiss(leaving, SICK_DRAIN)
+        if leaving := self._present() - (self._members.keys() - self._outdated):
+            await self.dismiss(leaving, DRAIN)
             self._outdated -= leaving
             self.summon(leaving)
         awake, began = self._leases.live().keys(), time.monotonic()
@@ -91,7 +91,7 @@ class Staff:
             control = self._journal.control()
             self._version, self._members = version, members_of(control)
             self._roles = [*map(control.role, control.roles)]
-            self._outdated = {id for id, place in control.places.items() if place.successor or control.must_restart(id)}
+            self._outdated = {*filter(control.must_restart, control.places)}
             self.summon(place.successor for place in control.places.values() if place.agent in self._present())
 
     def _present(self) -> set[str]:
@@ -102,11 +102,12 @@ class Staff:
 
 
 def agents_needed(roles: Sequence[PinnedRole], load: Mapping[str, int], awake: Collection[str]) -> set[str]:
-    """Each role's minimum, and as many as its work calls for, of which those that are awake come first."""
+    """Each role's minimum, and as many as its work calls for, the healthy and then the awake first."""
     needed: set[str] = set()
     for role in roles:
         count = math.ceil(load.get(role.name, 0) / min(role.max_parallel_tasks, TASKS_PER_AGENT))
         if count or role.min_replicas:
             kept, others = role.working_ids[: role.min_replicas], role.working_ids[role.min_replicas :]
-            needed.update(kept, sorted(others, key=lambda id: id not in awake)[: max(count - len(kept), 0)])
+            first = sorted(others, key=lambda id: (role.levels.get(id, 0), id not in awake))
+            needed.update(kept, first[: max(count - len(kept), 0)])
     return needed

@@ -29,16 +29,17 @@ class Supervisor:
         self._refused: set[str] = set()  # open tasks
         self._published: dict[str, rogue.Score] | None = None
 
-    def drifted(self, scores: Mapping[str, tuple[int, float]]) -> None:
-        for agent, (since, score) in scores.items():
-            if self.conduct[agent].since == since:
-                self.conduct[agent].drift = score
+    def drifted(self, readings: Mapping[str, rogue.Reading]) -> None:
+        for agent, reading in readings.items():
+            self.conduct[agent].read(reading)
 
     def look(self, control: Control, after: int, until: int, ended: Sequence[news.Ending]) -> None:
         agents = [agent for name in control.roles for agent in control.role(name).agent_ids]
         for agent in agents:
             if self.conduct[agent].since != (since := control.seqs.get(f"agent.moved/{agent}", 0)):
                 self.conduct[agent] = rogue.Conduct(since, drift=self.conduct[agent].drift and 0)
+            if not control.role(agent.rpartition("-")[0]).memory:
+                self.conduct[agent].drift = None
         if control.places and control.version > after:
             withdraw_outdated(self._journal, control)
         self._read_conduct(control, after, until, ended)
@@ -78,7 +79,9 @@ class Supervisor:
         if place.isolated or (place.level and time.time() - place.at < limits.ladder_dwell_s):
             return
         alarms = {part.sign for part in score.parts if part.value >= 1}
-        highest = min(limits.max_level, ladder.NARROWED if alarms == {"drift"} else ladder.RETIRED)
+        highest = min(
+            limits.max_level, max((rogue.HIGHEST_FOR.get(sign, ladder.RETIRED) for sign in alarms), default=0)
+        )
         if alarms and place.level < highest:
             is_last = place.level == ladder.CLEARED and place.generation >= limits.max_generation
             if place.level == ladder.REPROGRAMMED or is_last:
@@ -86,7 +89,7 @@ class Supervisor:
                 propose(self._journal, RETIRE_AGENT, {"agent": agent, "since": place.at}, summary, [agent, place.at])
             else:
                 self._move(place, place.level + 1, str(score))
-        elif place.level and self.conduct[agent].sound >= rogue.CALM_FOR and not score.parts:
+        elif place.level and self.conduct[agent].has_recovered and _is_calm(place, score):
             self._move(place, place.level - 1, f"It did {self.conduct[agent].sound} tasks with a calm score.")
 
     def _move(self, place: ev.AgentMoved, level: int, why: str) -> None:
@@ -95,6 +98,13 @@ class Supervisor:
             return moving(self._journal, control, place.agent, level, ARBITER, why) if is_same else []
 
         change(self._journal, unless_moved)
+
+
+def _is_calm(place: ev.AgentMoved, score: rogue.Score) -> bool:
+    """As far as this level goes: a sign that could not have brought it here does not keep it here."""
+    return all(
+        rogue.HIGHEST_FOR.get(part.sign, ladder.RETIRED) < place.level for part in score.parts if part.sign != "freezes"
+    )
 
 
 def _isolating(control: Control, agent: str, why: str) -> list[ev.Event]:

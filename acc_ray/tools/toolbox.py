@@ -88,7 +88,7 @@ class Toolbox:
         except (Exception, SystemExit) as error:  # noqa: BLE001 - a user's module may raise anything
             raise CodeUnavailable(
                 f"The code of role {role.name!r} cannot be loaded ({type(error).__name__}: {error}). "
-                "Mend it and start the collective again."
+                "Mend it and start the collective again, or run `acc role reload`."
             ) from None
         self._check_schema: Callable[[Json], None] | None = None
         if role.output and not self._output_class:
