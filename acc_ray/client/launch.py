@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
-from acc_ray.client import inference
 from acc_ray.client.channel import Channel
 from acc_ray.client.collective import Collective
 from acc_ray.client.governing import verified
@@ -78,6 +77,8 @@ def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[
         try:
             crew = RayCrew(joined, joined.holding(setup.home, uuid), setup.home, uuid, setup.name)
             if setup.served:
+                from acc_ray.client import inference
+
                 _check_free(setup.name, holder, crew.holder)
                 inference.deploy(joined, setup.home, setup.name, setup.served)
             return crew

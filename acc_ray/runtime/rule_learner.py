@@ -46,10 +46,11 @@ class RuleLearner:
                 if isinstance(past.event, ev.DecisionRequested):
                     calls[past.event.id] = key, case
         for record in self._journal.records(after, kinds=["decision.answered"]):
-            answer = record.body
-            is_persons = isinstance(answer, ev.DecisionAnswered) and answer.signature and answer.answer == "rejected"
-            if is_persons and isinstance(answer, ev.DecisionAnswered) and answer.id in calls:
-                cases[calls[answer.id][0]]["rejected"].append(calls[answer.id][1])
+            match record.body:
+                case ev.DecisionAnswered(id=id, answer="rejected", signature=by_a_person) if (
+                    by_a_person and id in calls
+                ):
+                    cases[calls[id][0]]["rejected"].append(calls[id][1])
         for (role, tool), of in cases.items():
             if role in control.roles and not self._has_open_proposal(role, tool):
                 new = partial(self._unproposed, role, tool)
