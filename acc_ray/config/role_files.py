@@ -78,7 +78,7 @@ class _RoleFile(Role):
             "budget": {name: limit for name, limit in budget.items() if limit},
             "setpoints": {"rate_limit_rpm": rate, "tune_every": max(self.policy_update_every_n_tasks, 10)},
             "tuned": self.policy_enabled,
-            "pinned": [name for name in self.policy_pinned if name in Setpoints.model_fields],
+            "pinned": tuple(name for name in self.policy_pinned if name in Setpoints.model_fields),
         }
         short = self.model_dump(include=set(Role.model_fields), exclude_unset=True)
         parts = (_PERSONAS.get(self.persona or "", ""), self.seed_context.strip(), self.instructions.strip())

@@ -44,9 +44,8 @@ async def conduct(owned: Owned) -> None:
         more = f" {len(failures) - FAILURES_SHOWN} more steps failed." * (len(failures) > FAILURES_SHOWN)
         detail = " ".join(failures[:FAILURES_SHOWN]) + more
         failed = ev.TaskEnded("failed", "step_failed", detail, usage=usage, source="delegated")
-        return await owned.commit(
-            [gathered, replace(failed, state="blocked", reason=SPENT) if conductor.ran_out else failed]
-        )
+        ending = replace(failed, state="blocked", reason=SPENT) if conductor.ran_out else failed
+        return await owned.commit([gathered, ending], kit.control.version)  # a cancel that felled the steps wins
     if held := under_review(task, kit.role, time.time()):
         return await owned.commit(held)
     output = conductor.progress.output

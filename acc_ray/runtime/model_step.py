@@ -139,5 +139,5 @@ async def _recover(owned: Owned, kit: Kit, model: Model, history: Sequence[TaskS
             return owned.note(shrunk)
         detail = f"{error} Shorten the input, lower max_result_chars or set the model's context_window."
         await owned.commit(end(task, kit.role, "failed", "context_overflow", detail))
-    else:
-        await owned.commit(end(task, kit.role, "failed", "model_error", str(error)))
+    else:  # with the control version, so that a cancel that came meanwhile wins
+        await owned.commit(end(task, kit.role, "failed", "model_error", str(error)), kit.control.version)
