@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from acc_ray.client.task import Task as Task
     from acc_ray.client.task import TaskError as TaskError
     from acc_ray.client.task import TaskWaiting as TaskWaiting
+    from acc_ray.core.a2a import A2aAgent as A2aAgent
     from acc_ray.core.errors import AccError as AccError
     from acc_ray.core.errors import BadInput as BadInput
     from acc_ray.core.errors import ModelError as ModelError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from acc_ray.core.errors import NotRunning as NotRunning
     from acc_ray.core.errors import OutcomeUnknown as OutcomeUnknown
     from acc_ray.core.errors import QueueFull as QueueFull
+    from acc_ray.core.hooks import Hook as Hook
     from acc_ray.core.mcp import McpServer as McpServer
     from acc_ray.core.mcp import McpTool as McpTool
     from acc_ray.core.memories import Index as Index
@@ -54,6 +56,8 @@ _NAMES_IN = {
     "client.plans": ["PlanRun"],
     "client.standing": ["StandingTask"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],
+    "core.a2a": ["A2aAgent"],
+    "core.hooks": ["Hook"],
     "core.errors": [
         "AccError",
         "BadInput",

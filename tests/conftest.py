@@ -7,6 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from doors import gateway
 from helpers import Cast, ChatServer, missing, serving, stop_and_replay
 from postgres import find_programs, postgres
 from shop import Shop
@@ -122,6 +123,13 @@ def cast(home):
             return team
 
         yield start
+
+
+@pytest.fixture
+def serve():
+    """Puts a gateway before a collective."""
+    with ExitStack() as stack:
+        yield lambda team, runner=None, **settings: stack.enter_context(gateway(team, runner, **settings))
 
 
 @pytest.fixture

@@ -71,6 +71,7 @@ def standing(tmp_path_factory):
 def up(standing, monkeypatch):
     """The standing collective, from a folder that has none of its files."""
     monkeypatch.setenv("ACC_HOME", str(standing[1]))
+    monkeypatch.delenv("ACC_JOURNAL_URL", raising=False)  # it outlasts each test's database, and so is on SQLite
     return standing[0]
 
 

@@ -121,6 +121,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, 
     ],
     ids=lambda value: str(value)[:30],
 )
+@pytest.mark.own_engine
 def test_a_bad_file_is_named_with_its_cause_before_anything_starts(path, text, message, home):
     write(path, text)
     with pytest.raises(acc.BadInput, match=message):

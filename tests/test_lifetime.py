@@ -60,6 +60,7 @@ def test_a_private_cluster_ends_with_its_killed_caller_and_an_approval_outlives_
     assert (status.running, status.lost) == (False, False)
 
 
+@pytest.mark.own_engine
 def test_the_demo_succeeds_and_touches_loopback_only(weights, tmp_path):
     trace = tmp_path / "trace"
     strace = [

@@ -168,6 +168,7 @@ def test_a_role_is_infused_compared_and_rolled_back_live(project):
     assert "Did you mean 'fs_read'" in cli("role", "lint", code=1).stdout
 
 
+@pytest.mark.own_engine
 def test_an_update_that_is_unsigned_altered_replayed_older_or_anothers_is_refused(project, tmp_path, server):
     _, purpose = project
     for name in ("older", "update"):

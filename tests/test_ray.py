@@ -243,6 +243,7 @@ def python(code, **environment):
     return done.stdout.strip()
 
 
+@pytest.mark.own_engine
 def test_a_collective_outlives_its_killed_creator_and_is_found_by_name(cluster, server, home):
     python(
         f"""

@@ -20,12 +20,14 @@ from acc_ray.cli import (
     mcp,
     memory,
     onboarding,
+    outside,
     oversight,
     peers,
     plans,
     policy,
     roles,
     sessions,
+    specs,
     standing,
     work,
 )
@@ -71,6 +73,7 @@ def _group(name: str, purpose: str, *commands: Callable[..., None], **named: Cal
 _add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, sessions.chat)
 _add(app, work.map_file, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
 _add(app, memory.feedback, oversight.stop, oversight.resume, lifecycle.keep, policy.scan)
+_add(app, outside.serve, specs.validate, specs.compile_spec)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lifecycle.node)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
 decisions.callback(invoke_without_command=True)(oversight.overview)
@@ -78,6 +81,16 @@ app.add_typer(
     _add(decisions, oversight.pending, oversight.approve, oversight.reject, oversight.resolve), name="oversight"
 )
 _group("peers", "Let collectives call each other.", peers.invite, peers.join, peers.list_peers, peers.remove)
+_group(
+    "access",
+    "Say who may use `acc serve`.",
+    outside.token,
+    outside.admit,
+    outside.revoke,
+    outside.list_grants,
+    outside.whoami,
+)
+_group("hooks", "Manage webhooks, in and out.", outside.add_hook, outside.list_hooks, outside.test, outside.remove)
 _group("bridge", "Link collectives on different clusters.", peers.init)
 _group("plan", "Check, run and watch plans.", plans.validate, plans.run, plans.watch)
 _group(

@@ -80,3 +80,10 @@ def show(tables: Iterable["Table"]) -> None:
         with console.capture() as capture:
             console.print(Text("\n" * bool(number) + inert(table.title), "bold"), drawn)
         print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt).lstrip("\ufeff").strip()
+    except EOFError:
+        return None

@@ -1,12 +1,14 @@
 """`chat`, and `sessions list`, `show`, `resume`, `export` and `verify`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import acc_ray as acc
-from acc_ray.cli.output import AsJson, note, say, say_json, say_rows, show
+from acc_ray.cli import specs
+from acc_ray.cli.output import AsJson, note, read_line, say, say_json, say_rows, show
 from acc_ray.cli.work import Mode, Principal, checked_options, report, with_agents
 from acc_ray.core.errors import BadInput, NotFound, QueueFull, suggest
 
@@ -15,13 +17,29 @@ Role = Annotated[str | None, typer.Option(help="Only this role's.")]
 
 
 def chat(
-    role: Annotated[str, typer.Argument(help="Whom to talk to.")] = "assistant",
+    role: Annotated[str, typer.Argument(help="Whom to talk to: a role, or an ADL spec's file.")] = "assistant",
     session: Annotated[str | None, typer.Option(help="Add to this session, or begin one of this id.")] = None,
     principal: Principal = None,
     mode: Mode = None,
+    resume: specs.Resume = None,
+    binding: specs.Binding = None,
 ) -> None:
     """Talk to a role, a line at a time. Ctrl-C cancels a turn, and Ctrl-D or /exit leaves."""
     checked_options(principal, mode, False)
+    session = resume or session
+    if specs.is_spec(role):
+        from acc_ray.adl.runner import Runner, new_session_id
+
+        runner, id = Runner(Path(role), binding), session or new_session_id()
+
+        def work(team: "acc.Collective") -> int:
+            for warning in runner.match.warnings:
+                note(warning["message"])
+            if runner.adapter:
+                return specs.chat_through_adapter(runner, team, id, principal)
+            return _talk(team, team.session(runner.role, id, principal), mode)
+
+        raise typer.Exit(runner.with_team(work))
     raise typer.Exit(with_agents([role], lambda team: _talk(team, team.session(role, session, principal), mode)))
 
 
@@ -81,7 +99,7 @@ def _talk(team: "acc.Collective", session: "acc.Session", mode: str | None) -> i
     code, at_terminal = 0, sys.stdin.isatty()
     if at_terminal:
         import readline  # noqa: F401 - importing it gives `input` a history and editing keys
-    while (line := _read("> " if at_terminal else "")) not in (None, "/exit", "/quit"):
+    while (line := read_line("> " if at_terminal else "")) not in (None, "/exit", "/quit"):
         task = None
         try:
             if line:
@@ -104,16 +122,9 @@ def _decide(team: "acc.Collective", task: "acc.Task") -> bool:
     """Whether the person answered a question of the task's. Any other reply leaves it open."""
     for decision in (each for each in task.decisions() if each.kind == "approval"):
         show(decision.tables())
-        if (reply := (_read("Approve? [yes/no/later] ") or "").lower()) in ("y", "yes", "n", "no"):
+        if (reply := (read_line("Approve? [yes/no/later] ") or "").lower()) in ("y", "yes", "n", "no"):
             (team.approve if reply.startswith("y") else team.reject)(decision)
             return True
     if task.state == "waiting":
         note(f"It goes on once it is answered in `acc oversight`. Then `acc result {task.id}` prints the answer.")
     return False
-
-
-def _read(prompt: str) -> str | None:
-    try:
-        return input(prompt).lstrip("\ufeff").strip()
-    except EOFError:
-        return None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import acc_ray as acc
+from acc_ray.cli import specs
 from acc_ray.cli.output import AsJson, note, say, say_json
 from acc_ray.core.errors import BadInput, JournalError, NotFound, NotRunning
 
@@ -27,8 +28,8 @@ Wait = Annotated[bool, typer.Option("--wait", help="Wait through approvals inste
 
 
 def run(
-    role: Role,
-    input: Annotated[str, typer.Argument(help="The text, or - for standard input.")],
+    role: Annotated[str, typer.Argument(help="The role that does the work, auto, or an ADL spec's file.")],
+    input: Annotated[str | None, typer.Argument(help="The text, or - for standard input.")] = None,
     id: Annotated[str | None, typer.Option(help="The same id and input give the same task, done once.")] = None,
     session: Annotated[str | None, typer.Option(help="Continue this conversation.")] = None,
     image: Annotated[list[Path] | None, typer.Option(help="Attach a PNG, JPEG, GIF or WebP file.")] = None,
@@ -38,12 +39,31 @@ def run(
     untrusted: Untrusted = False,
     wait: Wait = False,
     as_json: AsJson = False,
+    task: Annotated[str | None, typer.Option(help="For a spec: in place of its task.")] = None,
+    inputs: Annotated[list[str] | None, typer.Option("--input", help="For a spec: KEY=VALUE or KEY=@FILE.")] = None,
+    input_file: Annotated[Path | None, typer.Option(help="For a spec: inputs as a JSON object.")] = None,
+    output_file: Annotated[Path | None, typer.Option(help="For a spec: gets the answer, on success.")] = None,
+    skip: Annotated[bool, typer.Option("--skip-if-output-exists", help="For a spec.")] = False,
+    resume: specs.Resume = None,
+    binding: specs.Binding = None,
+    workspace: Annotated[str | None, typer.Option(help="For a spec: a folder that a run's steps share.")] = None,
+    raw_out: Annotated[Path | None, typer.Option(help="For a spec: a file to add its events to.")] = None,
+    ndjson: Annotated[bool, typer.Option("--ndjson-stdout", help="For a spec: print whole events.")] = False,
+    _: Annotated[bool, typer.Option("--no-staleness-check", hidden=True)] = False,
 ) -> None:
     """Do one task and print its answer."""
     from acc_ray.client.channel import new_id
     from acc_ray.client.images import read_images
     from acc_ray.core.values import checked_input
 
+    files = (input_file, output_file, skip, resume or session, binding, workspace, raw_out)
+    if specs.is_spec(role):
+        if input or image:
+            raise BadInput("A spec has its own task, and takes no image. Use --input KEY=VALUE, or --task.")
+        spec_run = specs.Run(Path(role), task, inputs or (), *files, ndjson or as_json)
+        raise typer.Exit(spec_run.perform(id, {**checked_options(principal, mode, untrusted)}, wait))
+    if input is None or any([task, inputs, input_file, output_file, skip, resume, binding, workspace, raw_out, ndjson]):
+        raise BadInput("Give a role and its input, or a spec's .yaml file and the options for a spec.")
     text = text_of(input)
     task_id, options = new_id() if id is None else id, checked_options(principal, mode, untrusted)
     checked_input(text)

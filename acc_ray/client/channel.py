@@ -1,5 +1,6 @@
 """What every handle of one collective shares: its journal, its actors if any, and the client's loop."""
 
+import asyncio
 import getpass
 import os
 import time
@@ -7,22 +8,26 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypedDict, Unpack
+from weakref import WeakKeyDictionary
 
 import msgspec
 from msgspec.structs import replace
 from pydantic import BaseModel
 
+from acc_ray.client.follow import Bell
 from acc_ray.client.images import ImageSource, read_images
 from acc_ray.client.loop import Loop
 from acc_ray.client.routing import Router
 from acc_ray.core import events as ev
+from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, NotFound, NotRunning, suggest
 from acc_ray.core.keys import OPERATOR, Key
 from acc_ray.core.results import Result
 from acc_ray.core.roles import ANY_ROLE, PinnedRole, checked_mode
-from acc_ray.core.values import checked_input, checked_name, checked_seconds
+from acc_ray.core.values import JsonObject, checked_input, checked_name, checked_seconds
 from acc_ray.governance import secrets
 from acc_ray.journal.chain import artifact_digest
+from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.crew import Crew
@@ -51,6 +56,10 @@ class PlanOptions(_Handling, total=False):
 class TurnOptions(_OfOneRole, total=False):
     id: str | None
     images: Sequence[ImageSource]  # paths or bytes
+    instructions: str  # the caller's, which rank below the role's
+    history: Sequence[tuple[str, str]]  # earlier questions and answers, if the caller keeps them
+    output: JsonObject | None  # a JSON Schema for this one answer
+    folder: str | None  # for the tools of a spec's --workspace
 
 
 class MapOptions(_OfOneRole, PlanOptions, total=False):
@@ -70,6 +79,8 @@ class Channel:
         self._router: Router | None = None
         self._roles: dict[str, tuple[float, PinnedRole]] = {}
         self._secrets_as_of = 0
+        self._control = Control()
+        self._bells: WeakKeyDictionary[asyncio.AbstractEventLoop, Bell] = WeakKeyDictionary()
 
     @cached_property
     def loop(self) -> Loop:
@@ -87,12 +98,21 @@ class Channel:
         if not isinstance(name, str):
             raise BadInput(f"Name the role with a string, not a {type(name).__name__}.")
         if name not in self._roles or self._roles[name][0] < time.monotonic():
-            control = self.journal.control()
+            control = self.control()
             self._roles[name] = (time.monotonic() + ROLES_FRESH_FOR, control.role(name))
             if control.version != self._secrets_as_of:  # this process may be the one that stores the input
                 self._secrets_as_of = control.version
                 secrets.learn(control.secret_names())
         return self._roles[name][1]
+
+    def control(self) -> Control:
+        """As it is now."""
+        if self.journal.head().control != self._control.version:
+            self._control = self.journal.control()
+        return self._control
+
+    def bell(self) -> Bell:
+        return self._bells.setdefault(asyncio.get_running_loop(), Bell(self.journal))
 
     def forget_roles(self) -> None:
         self._roles = {}
@@ -136,14 +156,17 @@ class Channel:
         rest = dict(options)
         task_id = new_id() if (given := rest.pop("id", None)) is None else checked_name("task's id", given)
         images = read_images(rest.pop("images")) if "images" in rest else ()
+        frame = _frame({key: rest.pop(key) for key in rest.keys() & ev.Frame.__struct_fields__})
+        folder = rest.pop("folder", None)
         chosen = self.chosen_role(role, input, rest.pop("task_type", None), given)
         if chosen != role and rest.get("session"):
             raise BadInput(f"A session belongs to one role, so {ANY_ROLE!r} cannot pick it. Name the role.")
         request = self.request(chosen, input, **rest)
-        if images and "/" in chosen:
-            raise BadInput("Images are not sent to a peer. Give them to a role of this collective.")
-        if images:
-            request = replace(request, images=tuple(map(artifact_digest, images)))
+        if (images or frame) and "/" in chosen:
+            what = "Images are" if images else "A history, instructions or a schema is"
+            raise BadInput(f"{what} not sent to a peer. Give the task to a role of this collective.")
+        if images or frame or folder:
+            request = replace(request, images=tuple(map(artifact_digest, images)), frame=frame, folder=folder or "")
         return Submission(task_id, request, wait, self.headless, images=images, trace=callers_traceparent())
 
     async def submit(self, submission: Submission) -> None:
@@ -167,6 +190,9 @@ class Channel:
                 return replace(result, output=output_class.model_validate_json(msgspec.json.encode(result.output)))
         return result
 
+    async def report(self, events: Sequence[ev.Reported]) -> None:
+        await self._writer.write(Write(None, [replace(event, data=secrets.mask_json(event.data)) for event in events]))
+
     def close(self) -> None:
         """The journal stays open, so that handles can still read it."""
         self.crew = None
@@ -179,6 +205,19 @@ class Channel:
         self._dispatcher.close()
         if "_writer" in vars(self):
             await vars(self).pop("_writer").close()
+
+
+def _frame(given: JsonObject) -> ev.Frame | None:
+    if not (given := {key: value for key, value in given.items() if value or value == {}}):
+        return None
+    if "output" in (given := checked_input(given)):
+        from acc_ray.tools.json_schema import checked_callers
+
+        given["output"] = checked_callers(given["output"])
+    try:
+        return msgspec.convert(given, ev.Frame)
+    except msgspec.ValidationError:
+        raise BadInput("instructions takes text, and history a list of pairs of texts.") from None
 
 
 def handling(

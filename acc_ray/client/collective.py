@@ -2,11 +2,13 @@
 
 import atexit
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 from acc_ray.client import oversight, peers
+from acc_ray.client.access import Access
 from acc_ray.client.batch import Batch
 from acc_ray.client.channel import Channel, MapOptions, Options, PlanOptions, handling, operator_name, operator_reason
 from acc_ray.client.checkpoints import Checkpoints
@@ -41,6 +43,9 @@ from acc_ray.memory.stats import Learning
 from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.observer import RoleMetrics
 from acc_ray.runtime.roster import OBSERVER
+
+if TYPE_CHECKING:
+    from acc_ray.client.hooks import Hooks
 
 
 class Collective(Governing, Displayed):
@@ -195,6 +200,18 @@ class Collective(Governing, Displayed):
 
     def remove_peer(self, name: str, *, by: str | None = None) -> None:
         peers.remove(self._channel, name, by)
+
+    # The outside
+
+    @cached_property
+    def access(self) -> Access:
+        return Access(self._channel)
+
+    @cached_property
+    def hooks(self) -> "Hooks":
+        from acc_ray.client.hooks import Hooks
+
+        return Hooks(self._channel)
 
     # Memory
 
@@ -363,3 +380,8 @@ def _id_of(task: object) -> str:
         if isinstance(task, Result)
         else checked_name("task's id", task)
     )
+
+
+def channel_of(team: Collective) -> Channel:
+    """For the views that are built on the client."""
+    return team._channel

@@ -3,21 +3,60 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Generic, TypeVar
 
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table, clock
+from acc_ray.core.errors import JournalError
 from acc_ray.core.values import as_text
+from acc_ray.journal import news
+from acc_ray.journal.journal import Journal
 from acc_ray.runtime.watcher import POLL
 
+LOOK_EVERY = 0.003
+RING_ALL_EVERY = 0.25  # for what happens with no event of the task's own, such as a child's question
+Listen = Callable[[], AbstractContextManager[asyncio.Event]]
 _T = TypeVar("_T")
+
+
+class Bell:
+    """Wakes those who follow tasks on one event loop. One look at the journal serves them all."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._listeners: dict[asyncio.Event, str] = {}
+        self._polling: asyncio.Task[None] | None = None
+
+    @contextmanager
+    def listening(self, task_id: str) -> Iterator[asyncio.Event]:
+        if self._polling is None or self._polling.done():
+            self._polling = asyncio.create_task(self._poll(self._journal.head().seq))
+        self._listeners[rung := asyncio.Event()] = task_id
+        try:
+            yield rung
+        finally:
+            del self._listeners[rung]
+
+    async def _poll(self, seen: int) -> None:
+        all_due = 0.0
+        while self._listeners:
+            is_due, written = time.monotonic() > all_due, set[str | None]()
+            with suppress(JournalError):  # each listener meets it for itself
+                if (head := self._journal.head().seq) > seen:
+                    written, seen = news.written_to(self._journal, seen, head), head
+            all_due = time.monotonic() + RING_ALL_EVERY if is_due else all_due
+            for rung, task_id in self._listeners.items():
+                if is_due or task_id in written:
+                    rung.set()
+            await asyncio.sleep(LOOK_EVERY)
 
 
 class Feed(Generic[_T]):
     """For `for` and for `async for`. The source yields None whenever it has nothing yet."""
 
-    def __init__(self, source: Callable[[], Iterator[_T | None]]) -> None:
-        self._source = source
+    def __init__(self, source: Callable[[], Iterator[_T | None]], listen: Listen | None = None) -> None:
+        self._source, self._listen = source, listen
 
     def __iter__(self) -> Iterator[_T]:
         for item in self._source():
@@ -27,11 +66,15 @@ class Feed(Generic[_T]):
                 yield item
 
     async def __aiter__(self) -> AsyncIterator[_T]:
-        for item in self._source():
-            if item is None:
-                await asyncio.sleep(POLL)
-            else:
-                yield item
+        with self._listen() if self._listen else nullcontext() as rung:
+            for item in self._source():
+                if item is not None:
+                    yield item
+                elif rung:
+                    await rung.wait()
+                    rung.clear()
+                else:
+                    await asyncio.sleep(POLL)
 
 
 class Transcript:
@@ -144,6 +187,14 @@ def gist(event: ev.Event) -> str:
             return f"{event.role}: {as_text(event.values)}, by {event.by}. {event.reason}".strip()
         case ev.RuleSigned():
             return f"{event.role}: {as_text(event.rule) if event.rule else f'{event.id} is withdrawn'}, by {event.by}"
+        case ev.GrantSigned():
+            return f"{event.holder}: {' '.join(event.capabilities) or 'revoked'}, by {event.by}"
+        case ev.HookSigned():
+            return f"{event.name} {'set' if event.hook else 'removed'} by {event.by}"
+        case ev.Reported():
+            return (
+                f"self-reported by {event.principal or 'an adapter'}: {event.topic} {event.what} {as_text(event.data)}"
+            )
         case ev.AgentMoved():
             return f"{event.agent} at level {event.level}{', isolated' * event.isolated}, by {event.by}. {event.reason}"
         case ev.EvidenceSigned():

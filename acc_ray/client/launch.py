@@ -10,7 +10,7 @@ from acc_ray.client.governing import verified
 from acc_ray.client.setup import Setup, Wishes, default_roles, listed, make_setup, signed_roles
 from acc_ray.config.project import Project, StrPath
 from acc_ray.config.telemetry import telemetry_of
-from acc_ray.core.errors import AccError, NotFound, NotRunning
+from acc_ray.core.errors import AccError, NoResource, NotFound, NotRunning
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.peers import Nats
@@ -76,6 +76,7 @@ def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[
         joined = cluster.Cluster.join(address, holder, standing)
         try:
             crew = RayCrew(joined, joined.holding(setup.home, uuid), setup.home, uuid, setup.name)
+            _check_resources(setup, joined, crew.holder)
             if setup.served:
                 from acc_ray.client import inference
 
@@ -87,6 +88,15 @@ def crew_on_ray(setup: Setup, address: str | None, standing: bool) -> Callable[[
             raise
 
     return join
+
+
+def _check_resources(setup: Setup, joined: cluster.Cluster, holder: Holder) -> None:
+    """An agent that asks for what no node has would wait for ever."""
+    for role in (role for role in setup.deployment.roles if role["resources"]):
+        nodes = joined.resources(None if setup.home.database and not role["workspace"] else holder.node)
+        for name, amount in role["resources"].items():
+            if sum(node.get(name, 0) // amount for node in nodes) < role["replicas"]:
+                raise NoResource(name, role["name"])
 
 
 def connect(
@@ -127,6 +137,17 @@ def connect(
     finally:
         if joined:
             joined.leave()
+
+
+def journal_of_project() -> Collective:
+    """As `connect(attach=False)`, but it founds the collective if need be. Nothing is started."""
+    project = Project.load()
+    if not Journal.exists(place := project.home(None, None)):
+        project.check_storage(place, ())
+        place.create()
+        with Journal.starting(place):
+            Journal.create(place, project.name_in(place)).close()
+    return connect(attach=False)
 
 
 def verify(

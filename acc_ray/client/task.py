@@ -57,6 +57,10 @@ class Task(Displayed):
     def state(self) -> ev.State:
         return self._row().state
 
+    @property
+    def request(self) -> ev.Request:
+        return self._channel.journal.task(self.id).request
+
     def peek(self) -> Result:
         """The task as it stands, without waiting."""
         return self._channel.typed(result_of(self._channel.journal.task(self.id)))
@@ -86,16 +90,16 @@ class Task(Displayed):
         """What has happened so far, past a cursor."""
         return Records(self._channel.journal.records(after, self.id))
 
-    def follow(self, after: int = 0) -> Feed[ev.Record]:
-        """Events as they come, past a cursor, until the task ends."""
-        return Feed(lambda: self._follow(after, patient=True))
+    def follow(self, after: int = 0, wait: bool = True) -> Feed[ev.Record]:
+        """Events as they come, past a cursor, until the task ends or, without `wait`, needs a person."""
+        return Feed(lambda: self._follow(after, wait), lambda: self._channel.bell().listening(self.id))
 
     def stream(self, wait: bool = False) -> Feed[str]:
         """The answer's text as it comes, from its start. A cancel just ends it; else it raises as `run` does.
 
         With `wait`, it waits through approvals.
         """
-        return Feed(lambda: self._texts(wait))
+        return Feed(lambda: self._texts(wait), lambda: self._channel.bell().listening(self.id))
 
     def cancel(self, by: str | None = None) -> None:
         """Ends it and all below it, and closes their approvals. An ended task is left as it is."""

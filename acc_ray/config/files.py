@@ -16,14 +16,20 @@ MAX_VALUES = 100_000  # with aliases expanded
 
 
 def read_mapping(path: Path) -> JsonObject:
+    return mapping_in(read_text(path), path)
+
+
+def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
-        return mapping_in(path.read_text(encoding="utf-8-sig"), path)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text.encode()) > MAX_BYTES:
+        raise BadInput(f"{path} is larger than the limit of {MAX_BYTES:,} bytes.")
+    return text
 
 
 def mapping_in(text: str, path: Path | str) -> JsonObject:
@@ -76,7 +82,7 @@ def unused_in(spec: Spec, given: JsonObject, prefix: str = "") -> Iterator[str]:
 def _without_blanks(mapping: dict[Any, Any]) -> JsonObject:
     """A key with nothing after it is as good as absent. Schemas and conditions may hold a real null."""
     return {
-        str(key): _without_blanks(value) if isinstance(value, dict) and key != "output" else value
+        str(key): _without_blanks(value) if isinstance(value, dict) and key not in ("output", "outputSchema") else value
         for key, value in mapping.items()
         if value is not None
     }

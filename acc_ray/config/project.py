@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from acc_ray.config.environment import overrides, unused_variables
 from acc_ray.config.files import merged, read_mapping, unused_in
+from acc_ray.config.gateway import Gateway
 from acc_ray.config.mcp_files import McpFiles
 from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
@@ -21,6 +22,7 @@ from acc_ray.core.memories import Index
 from acc_ray.core.models import Model
 from acc_ray.core.peers import SETTINGS_FILE, Nats
 from acc_ray.core.roles import Role
+from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.governance import secrets
 from acc_ray.journal.home import WRAPPING_KEY, Database, Home, default_folder
@@ -31,6 +33,7 @@ CONFIG_NAME = "acc-config.yaml"
 DEFAULT_ROLE = "assistant"
 SHORTEST_KEY = 32
 StrPath = str | os.PathLike[str]
+_S = TypeVar("_S", bound=Spec)
 
 
 def checked_collective(name: object) -> str:
@@ -187,6 +190,15 @@ class Project:
             written = read_mapping(Path(folder, SETTINGS_FILE))
             fields = written | {"seed_path": str(Path(folder, written.get("seed_path", "")))} | fields
         return Nats(**fields) if fields else None
+
+    def gateway(self) -> Gateway:
+        """With every path absolute."""
+
+        def placed(section: _S, *keys: str) -> _S:
+            return section.but(**{key: str(self.folder / path) for key in keys if (path := getattr(section, key))})
+
+        given = placed(self.settings.gateway, "tls_cert", "tls_key")
+        return given.but(issuers=[placed(issuer, "jwks_file", "ca_path") for issuer in given.issuers])
 
     def embedded_model(self) -> str | None:
         """The repository or folder that the settings name for the embedded model, if they do."""

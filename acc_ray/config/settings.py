@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from acc_ray.config.gateway import Gateway
 from acc_ray.config.registry import ModelsFile
 from acc_ray.core.models import Model, ModelChoice, Serving
 from acc_ray.core.spec import LOWER, Spec
@@ -155,6 +156,7 @@ class Settings(ModelsFile):
     llm: Llm = Field(default_factory=Llm)
     compliance: Compliance = Field(default_factory=Compliance)
     journal: JournalSection = Field(default_factory=JournalSection)
+    gateway: Gateway = Field(default_factory=Gateway)
     ray: RaySection = Field(default_factory=RaySection)
     signaling: Signaling = Field(default_factory=Signaling)
     vector_db: VectorDb = Field(default_factory=VectorDb)

@@ -9,6 +9,7 @@ import msgspec
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import BadInput, JournalDamaged, NotFound, suggest
+from acc_ray.core.hooks import Hook
 from acc_ray.core.keys import ARBITER, Key, is_signed
 from acc_ray.core.ladder import on_level
 from acc_ray.core.memories import Index
@@ -20,7 +21,8 @@ from acc_ray.core.telemetry import Telemetry
 from acc_ray.core.values import JsonObject, digest_of
 
 Pattern = ev.NoteSigned | ev.ReflexSigned
-Signed = Pattern | ev.SetpointsSigned | ev.RuleSigned | ev.PolicySigned | ev.EvidenceSigned | ev.AgentMoved
+Door = ev.GrantSigned | ev.HookSigned
+Signed = Pattern | Door | ev.SetpointsSigned | ev.RuleSigned | ev.PolicySigned | ev.EvidenceSigned | ev.AgentMoved
 _S = TypeVar("_S", bound=Signed)
 _is_signed = lru_cache(1024)(is_signed)  # the same few are checked for task after task
 
@@ -44,6 +46,8 @@ def subject_of(event: ev.ControlEvent) -> str:
             | ev.RoleSigned(name=name)
             | ev.SetpointsSigned(role=name)
             | ev.EvidenceSigned(agent=name)
+            | ev.GrantSigned(id=name)
+            | ev.HookSigned(name=name)
             | ev.AgentMoved(agent=name)
             | ev.AgentStarted(agent=name)
             | ev.ReflexSigned(role=name)
@@ -73,6 +77,8 @@ class Control:
     rules: dict[tuple[str, str], ev.RuleSigned] = field(default_factory=dict)  # by role and id
     policy: ev.PolicySigned | None = None
     evidence: dict[str, ev.EvidenceSigned] = field(default_factory=dict)
+    grants: dict[str, ev.GrantSigned] = field(default_factory=dict)
+    signed_hooks: dict[str, ev.HookSigned] = field(default_factory=dict)
     places: dict[str, ev.AgentMoved] = field(default_factory=dict)
     reflexes: dict[str, ev.ReflexSigned] = field(default_factory=dict)
     paused: dict[str, bool] = field(default_factory=dict)  # by task
@@ -115,6 +121,10 @@ class Control:
                 self.policy = event
             case ev.EvidenceSigned():
                 self.evidence[event.agent] = event
+            case ev.GrantSigned():
+                self.grants[event.id] = event
+            case ev.HookSigned():
+                self.signed_hooks[event.name] = event
             case ev.AgentMoved():
                 self.places[event.agent] = event
             case ev.ReflexSigned():
@@ -267,7 +277,12 @@ class Control:
         return bool(has_work) and not self.is_shut
 
     def secret_names(self) -> set[str]:
-        return self.index.secret_names.union(*(self.role(name).secret_names for name in self.roles))
+        of_hooks = (hook.secret_names for hook in self.hooks.values())
+        return self.index.secret_names.union(*(self.role(name).secret_names for name in self.roles), *of_hooks)
+
+    @property
+    def hooks(self) -> dict[str, Hook]:
+        return {name: Hook(**hook) for name, each in self.signed_hooks.items() if (hook := self._checked(each).hook)}
 
     @property
     def index(self) -> Index:

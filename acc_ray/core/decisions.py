@@ -40,6 +40,14 @@ def text_action(role: PinnedRole, kind: str, subject: str, value: Json) -> Actio
     return Action(kind, subject, kind, args)
 
 
+def input_action(role: PinnedRole, request: ev.Request) -> Action:
+    """A caller's history and instructions are part of the text, or they would be a way around a rule."""
+    action = text_action(role, "input", "input", request.said)
+    if request.frame and action.args:
+        action.args["value"] = request.input
+    return action
+
+
 def plan_action(role: PinnedRole, subject: str, value: Json) -> Action:
     """Its steps' answers have passed their roles' rules, so only a user's policy reads the whole."""
     return Action("output", subject, "plan", {"text": words_of(value), "value": value} if role.has_policy else {})

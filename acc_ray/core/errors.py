@@ -21,6 +21,34 @@ class NoRoleFits(BadInput):
     """Routing found no role for an input."""
 
 
+class NoResource(BadInput):
+    def __init__(self, resource: str, role: str) -> None:
+        super().__init__(resource, role)
+        self.resource, self.role = resource, role
+
+    def __str__(self) -> str:
+        return (
+            f"The nodes on which role {self.role!r} can run have too little of the Ray resource {self.resource!r}. "
+            "Start one that has it, or ask for less."
+        )
+
+
+class Unauthenticated(AccError):
+    """Nothing says who the caller is."""
+
+
+class OverLimit(AccError):
+    """A caller has as much going on as it may."""
+
+
+class Forbidden(AccError):
+    """The caller's grant does not cover this."""
+
+
+class Conflict(BadInput):
+    """An id is taken by other work, or a session is in the middle of a turn."""
+
+
 class NotRunning(AccError):
     """The call needs agents, and the collective has none running."""
 

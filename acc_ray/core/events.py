@@ -11,6 +11,7 @@ from acc_ray.core.parts import Card as Card
 from acc_ray.core.parts import DecisionKind as DecisionKind
 from acc_ray.core.parts import Ending as Ending
 from acc_ray.core.parts import Finding as Finding
+from acc_ray.core.parts import Frame as Frame
 from acc_ray.core.parts import Grade as Grade
 from acc_ray.core.parts import Hit as Hit
 from acc_ray.core.parts import Lineage as Lineage
@@ -107,6 +108,25 @@ class EvidenceSigned(_Event, frozen=True, tag="evidence.signed"):
     findings: tuple[Finding, ...]  # all that stand
     enforced: bool
     by: str
+    signature: bytes = b""
+
+
+class GrantSigned(_Event, frozen=True, tag="grant.signed"):
+    id: str
+    holder: str  # a principal, or with a star all those of one issuer
+    capabilities: tuple[str, ...]  # none: it is revoked
+    expires_at: float
+    by: str
+    token: str = ""  # the digest of its bearer's secret. Without one, an issuer or a proxy says who the holder is.
+    untrusted: bool = False
+    signature: bytes = b""
+
+
+class HookSigned(_Event, frozen=True, tag="hook.signed"):
+    name: str
+    hook: JsonObject | None  # None: it is removed
+    by: str
+    since: int = 0  # the last event that it does not send
     signature: bytes = b""
 
 
@@ -247,6 +267,15 @@ class NoteSigned(_Event, frozen=True, tag="note.signed"):
     cites: tuple[str, ...]  # tasks
     taint: tuple[str, ...] = ()
     signature: bytes = b""
+
+
+class Reported(_Event, frozen=True, tag="outside.reported"):
+    """The word of a program outside, which passed no gate. It is erasable too."""
+
+    principal: str
+    topic: str
+    what: str
+    data: JsonObject
 
 
 # Task events.
@@ -459,6 +488,8 @@ ControlEvent = (
     | RuleSigned
     | PolicySigned
     | EvidenceSigned
+    | GrantSigned
+    | HookSigned
     | AgentMoved
     | AgentStarted
     | StopChanged
@@ -502,7 +533,7 @@ TaskEvent = (
     | TaskRetried
 )
 MemoryEvent = Remembered | NoteSigned
-Event = ControlEvent | MemoryEvent | EnvelopeRefused | TaskEvent
+Event = ControlEvent | MemoryEvent | Reported | EnvelopeRefused | TaskEvent
 
 KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode

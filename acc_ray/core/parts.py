@@ -124,6 +124,14 @@ class Call(Value, frozen=True):
     routes: bool = False  # it hands the whole task on, and its result is the answer
 
 
+class Frame(Value, frozen=True):
+    """What a caller who keeps its own conversation sends along with an input."""
+
+    instructions: str = ""
+    history: tuple[tuple[str, str], ...] = ()  # what was asked, and what was answered
+    output: JsonObject | None = None  # a schema that the answer must fit, as well as the role's own
+
+
 class Request(Value, frozen=True):
     """What a caller asks for. The same id always stands for the same request."""
 
@@ -145,6 +153,17 @@ class Request(Value, frozen=True):
     wait_for_peer: bool = False
     expires_in: float | None = None  # for a peer's role: seconds in the outbox
     patience: float | None = None  # and seconds from the peer's acceptance until its parent gives up
+    frame: Frame | None = None
+    folder: str = ""  # that the steps of an outside scheduler's run share
+
+    @property
+    def output(self) -> JsonObject | None:
+        return self.frame.output if self.frame else None
+
+    @property
+    def said(self) -> Json:
+        """All of the caller's words, the input first."""
+        return [self.input, msgspec.to_builtins(self.frame)] if self.frame else self.input
 
 
 class SavedFile(Value, frozen=True):

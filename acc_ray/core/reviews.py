@@ -28,7 +28,7 @@ def iterations_of(task: TaskState, role: PinnedRole) -> int:
 
 def brief(task: TaskState, answer: Json, has_schema: bool) -> str:
     how = "" if has_schema else " Reply GOOD, NEEDS_REVISE or BAD, then your reasons."
-    return f"Task:\n{as_text(task.request.input)}\n\nAnswer:\n{as_text(answer)}\n\nDoes the answer do the task?{how}"
+    return f"Task:\n{as_text(task.request.said)}\n\nAnswer:\n{as_text(answer)}\n\nDoes the answer do the task?{how}"
 
 
 def verdict_in(output: Json, in_words: bool = False) -> tuple[ev.Grade, str] | None:

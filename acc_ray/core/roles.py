@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from acc_ray.core.a2a import A2aAgent
 from acc_ray.core.answers import is_closed
 from acc_ray.core.errors import BadInput, suggest
 from acc_ray.core.hosts import Place, place_of
@@ -165,6 +166,7 @@ class _Behaviour(Spec):
     reflexes: Annotated[bool | float, BeforeValidator(_checked_aim)] = False
     retention_days: Annotated[float | None, Field(gt=0)] = None
     delegates: Annotated[Sequence[str], NAMES] = ()
+    a2a: Sequence[A2aAgent] = ()
     escalate_to: str | None = None
     escalate: Annotated[Literal["on_failure", "always"], LOWER] = "on_failure"
     wait_for_peer: bool = False
@@ -178,6 +180,7 @@ class _Behaviour(Spec):
     min_replicas: Annotated[int, Field(ge=0, le=100)] = 0
     idle_timeout_s: Annotated[float, Field(gt=0)] = 600
     max_parallel_tasks: Annotated[int, Field(ge=1, le=10_000)] = 512
+    resources: dict[str, Annotated[float, Field(ge=0.001)]] = {}  # of Ray, for each agent  # noqa: RUF012
 
 
 class Role(_Behaviour):
@@ -293,9 +296,10 @@ class PinnedRole(_Behaviour):
 
     @property
     def secret_names(self) -> set[str]:
-        """Those of its tools, its models and its MCP servers."""
+        """Those of its tools, its models, its MCP servers and its A2A agents."""
         models = (self.model, *self.fallbacks, *self.models)
-        return set(self.secrets or ()).union(*(m.key_names for m in models), *(s.secret_names for s in self.mcps))
+        own = {*(self.secrets or ()), *(agent.token_env for agent in self.a2a if agent.token_env)}
+        return own.union(*(m.key_names for m in models), *(s.secret_names for s in self.mcps))
 
     @property
     def agent_ids(self) -> list[str]:

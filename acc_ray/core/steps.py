@@ -98,7 +98,7 @@ def escalation(task: TaskState, role: PinnedRole, why: str) -> Write:
     effects = (getattr(role.tool_named.get(state.call.tool), "effect", "") for state in task.calls() if state.attempts)
     if not role.escalate_to or task.has_escalated or task.pending or any(effect != "read" for effect in effects):
         return ()
-    number, args = len(task.turns) + 1, {"task": as_text(task.request.input)}
+    number, args = len(task.turns) + 1, {"task": as_text(task.request.said)}
     return (
         ev.Escalated(ev.Call(f"{number}.0", f"c{number:05}000", ask_tool(role.escalate_to), args, routes=True), why),
     )
@@ -123,7 +123,7 @@ def may_show_early(role: PinnedRole) -> bool:
 
 
 def may_stream(task: TaskState, role: PinnedRole) -> bool:
-    return task.accepted.stream and may_show_early(role) and not role.reviewer
+    return task.accepted.stream and may_show_early(role) and not (role.reviewer or task.request.output)
 
 
 def watches_markup(role: PinnedRole) -> bool:
@@ -259,7 +259,7 @@ def _check_answer(task: TaskState, role: PinnedRole) -> Step:
         return (ev.OutputRejected("truncated", "Your reply was cut off at the token limit. Answer more briefly."),)
     text, tags = turn.calls[0].text if turn.is_routed else turn.text, list[str]()
     if watches_markup(role):
-        text, tags = strip_invented(text, as_text(task.request.input))
+        text, tags = strip_invented(text, as_text(task.request.said))
     markup = f"tool-call markup (<{'>, <'.join(tags)}>) for which no tool ran" if tags else ""
     if markup and role.invented_calls == "block":
         return end(task, role, "blocked", "invented_call", f"The answer held {markup}.")

@@ -120,7 +120,8 @@ class TaskState(Value, frozen=True):
     def may_use_reflex(self) -> bool:
         """Only where the embedder sees all that the model would."""
         request = self.request
-        return not (request.session or request.images or request.require) and len(as_text(request.input)) <= 1000
+        has_more = request.session or request.images or request.require or request.frame
+        return not has_more and len(as_text(request.input)) <= 1000
 
     def hops(self, most: int) -> int:
         """How many more times its work may be handed on, under its own role's limit and its ancestors'."""

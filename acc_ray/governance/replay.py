@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from acc_ray.core import events as ev
 from acc_ray.core.answers import answer_in
 from acc_ray.core.control import Control
-from acc_ray.core.decisions import Action, plan_action, text_action
+from acc_ray.core.decisions import Action, input_action, plan_action, text_action
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.steps import output_subject
@@ -194,7 +194,7 @@ def action_of(role: PinnedRole, past: Past) -> Action | None:
     elif isinstance(event, ev.TaskEnded):
         is_of_output = event.state == "completed" or event.detail.startswith("The answer")
     if not is_of_output:
-        return text_action(role, "input", "input", task.request.input)
+        return input_action(role, task.request)
     subject, value = output_subject(task), None
     if isinstance(event, ev.DecisionRequested):
         value = event.args.get("value", event.args.get("text"))
@@ -204,5 +204,5 @@ def action_of(role: PinnedRole, past: Past) -> Action | None:
         return None
     else:
         with suppress(ValueError):
-            value = answer_in(task.turns[-1].text, role.output)
+            value = answer_in(task.turns[-1].text, role.output or task.request.output)
     return plan_action(role, subject, value) if task.request.plan else text_action(role, "output", subject, value)

@@ -75,7 +75,7 @@ def fault_in(task: TaskState) -> str | None:
 
 
 def _is_asked_for(task: TaskState, call: ev.Call) -> bool:
-    asked = words_of(task.request.input).lower()
+    asked = words_of(task.request.said).lower()
     named = [*call.tool.split("_"), *(word for value in call.args.values() for word in words_of(value).split())]
     return any(len(word) > 2 and word.lower() in asked for word in named)
 

@@ -6,7 +6,7 @@ from acc_ray.core import events as ev
 from acc_ray.journal.engine import Connection, Row
 from acc_ray.journal.schema import chunks, marks
 
-ERASABLE_ALONE = ("memory.remembered", "note.signed")  # any other event goes only with its whole task
+ERASABLE_ALONE = ("memory.remembered", "note.signed", "outside.reported")  # others go with their whole task
 _MAY_SHARE_ARTIFACTS = "SELECT body FROM events WHERE kind = 'task.accepted' AND {0} OR kind = 'tool.finished' AND {0}"
 
 

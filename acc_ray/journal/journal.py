@@ -175,6 +175,13 @@ class Journal:
                 return
             after = page[-1].seq
 
+    def reports(self, after: int = 0, kinds: Sequence[str] = ("outside.reported",)) -> Iterator[ev.Record]:
+        """As `records`, for kinds that belong to no task, which an index finds."""
+        where = f"WHERE task IS NULL AND kind IN ({marks(len(kinds))}) AND seq > ? ORDER BY seq LIMIT {PAGE}"
+        while page := self._records(where, [*kinds, after]):
+            yield from page
+            after = page[-1].seq
+
     def record(self, seq: int) -> ev.Record:
         return self._records("WHERE seq = ?", [seq])[0]
 
@@ -220,6 +227,13 @@ class Journal:
 
     def task_rows(self, ids: Sequence[str]) -> list[TaskRow]:
         return [row for some in chunks(ids) for row in self._task_rows(f"id IN ({marks(len(some))})", some)]
+
+    def asked_by(self, principal: str | None, session: str | None = None, limit: int = END) -> list[TaskRow]:
+        """The tasks that have no parent, the newest first. None stands for any."""
+        given = {column: value for column, value in {"principal": principal, "session": session}.items() if value}
+        where = "".join(f"{column} = ? AND " for column in given) + "role != ''"
+        rows = self._task_rows(f"{where} ORDER BY seq DESC LIMIT ?", [*given.values(), limit])
+        return [row for row in rows if not row.parent]
 
     def below(self, task_id: str, only_open: bool = False) -> list[TaskRow]:
         """Its descendants, each after its parent."""
@@ -322,6 +336,11 @@ class Journal:
         """Role, state, reason, owner and count of the tasks that have not ended."""
         columns = "role, state, reason, owner"
         return self.db.query(f"SELECT {columns}, count(*) FROM tasks WHERE ended_at IS NULL GROUP BY {columns}")
+
+    def open_turns(self) -> int:
+        """Of sessions, but for those that wait."""
+        sql = "SELECT count(*) FROM tasks WHERE ended_at IS NULL AND session IS NOT NULL AND state != 'waiting'"
+        return int(self.db.query(sql)[0][0])
 
     def queued(self, role: str) -> int:
         """For a peer's role, all of its outbox."""

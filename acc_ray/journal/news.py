@@ -55,3 +55,7 @@ def count(journal: Journal, kinds: Sequence[str], holding: bytes) -> Row:
     return journal.db.query(f"SELECT count(*), max(seq) FROM events WHERE {where}", [*kinds, *filter(None, [holding])])[
         0
     ]
+
+
+def written_to(journal: Journal, after: int, until: int) -> set[str | None]:
+    return {row[0] for row in journal.db.query("SELECT task FROM events WHERE seq > ? AND seq <= ?", [after, until])}

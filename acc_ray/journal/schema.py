@@ -23,6 +23,7 @@ CREATE TABLE events (seq {seq} PRIMARY KEY, at DOUBLE PRECISION NOT NULL, kind {
     writer {text} NOT NULL, digest {bytes} NOT NULL, hash {bytes} NOT NULL, signature {bytes},
     salt {bytes}, body {bytes});
 CREATE INDEX events_of_task ON events (task, seq) WHERE task IS NOT NULL;
+CREATE INDEX events_of_no_task ON events (kind, seq) WHERE task IS NULL;
 CREATE TABLE artifacts (digest {text} PRIMARY KEY, content {bytes} NOT NULL);
 CREATE TABLE tasks (id {text} PRIMARY KEY, seq BIGINT NOT NULL, role {text} NOT NULL, principal {text} NOT NULL,
     session {text}, batch {text}, created_at DOUBLE PRECISION NOT NULL, state {text} NOT NULL, reason {text} NOT NULL,

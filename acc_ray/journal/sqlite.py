@@ -16,7 +16,7 @@ from acc_ray.journal import engine
 from acc_ray.journal.engine import Row
 from acc_ray.journal.home import open_private, write_private
 
-_FILES = ("keys/*.key", "seal.json", "traces.cursor", "constitution-*.wasm")
+_FILES = ("keys/*.key", "seal.json", "*.cursor", "constitution-*.wasm")
 
 
 class Connection(engine.Connection):

@@ -29,7 +29,7 @@ RETIRED_AT_ONCE = 5000
 class Forgetting(Displayed):
     tasks: list[str] = field(default_factory=list)  # that were asked for
     derived: list[str] = field(default_factory=list)  # that recalled or read those, and repeat them
-    memories: list[int] = field(default_factory=list)  # texts, parts of documents and notes
+    memories: list[int] = field(default_factory=list)  # texts, parts of documents, notes and reports
     only_saw: list[str] = field(default_factory=list)  # were shown those, repeat nothing, and are kept
     still_open: list[str] = field(default_factory=list)  # and so not erased
 
@@ -120,6 +120,11 @@ class Search:
             for seq, task in sorted(self._tasks(related).values(), key=lambda each: each[0]):
                 self._judge_task(seq, task)
         self._judge_proposals()
+        for record in journal.reports():
+            if isinstance(event := record.body, ev.Reported) and (
+                record.seq in wanted.ids or wanted.covers(event.principal, wanted.source == event.topic)
+            ):
+                self.found.memories.append(record.seq)
 
     def _judge_proposals(self) -> None:
         """A proposed rule holds values from the calls that are its evidence."""
@@ -161,7 +166,7 @@ class Search:
         is_related = line[-1] in self._trees or (task.ended and task.id in self._objectives)
         if not (is_named or has_recalled or is_related or self._could_see(task)):
             return
-        repeats = self.quotes.stand_in(self._produced(task), but_for=words_of(request.input))
+        repeats = self.quotes.stand_in(self._produced(task), but_for=words_of(request.said))
         if not (is_named or repeats or (is_related and self._was_handed(task))):
             found.only_saw.append(task.id)
         elif task.ended is None or any(row.ended_at is None for row in self._journal.task_rows(line[1:])):
@@ -179,7 +184,7 @@ class Search:
                 self._take(record)
             if is_named:
                 said = [task.feedback.comment, words_of(task.feedback.output or "")] if task.feedback else []
-                self.quotes.add([words_of(request.input), *_of_calls(task), *said])
+                self.quotes.add([words_of(request.said), *_of_calls(task), *said])
                 # The rest of an answer comes from those, or is what the role says to anyone.
                 self.quotes.add(
                     re.findall(r"(?<![\w@.-])(?=[\w@.-]*[\d@])[\w@.-]{4,}", " ".join(turn.text for turn in task.turns))

@@ -252,6 +252,7 @@ class RayHost:
 
     def _create(self, member: Member) -> Any:
         shell: Any = ray.remote(_SHELLS[member.kind])
+        resources = dict(member.resources)
         return shell.options(
             name=member.name,
             namespace=self.namespace,
@@ -259,7 +260,9 @@ class RayHost:
             lifetime="detached",
             max_restarts=-1,
             max_concurrency=100_000,  # work is bounded by the agent, so that a stop always gets through
-            num_cpus=0,
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", None),
+            resources=resources,
             memory=1,  # Ray puts an actor that asks for nothing on a node at random, whatever it prefers
             enable_task_events=False,
             scheduling_strategy=self._placement(member),
@@ -268,6 +271,8 @@ class RayHost:
     def _placement(self, member: Member) -> Any:
         """With a database, agents spread, and the rest stay near their caches for as long as that node lives."""
         is_free, node = self._site.home.database is not None and not member.has_files, self._site.node
+        if is_free and member.resources:
+            return "SPREAD"
         return NodeAffinitySchedulingStrategy(
             _node_for(member.name) if is_free and member.kind == "agent" else node, is_free
         )

@@ -19,7 +19,7 @@ async def deliver(owned: Owned, kit: Kit, text: str, warning: str) -> None:
     task, turn, pii = owned.task, owned.task.turns[-1], kit.role.pii
     try:
         value = kit.toolbox.parse_output(
-            redact_answer(text, pii.kinds) if turn.calls and pii.output == "redact" else text
+            redact_answer(text, pii.kinds) if turn.calls and pii.output == "redact" else text, task.request.output
         )
     except ValueError as error:
         feedback = f"That answer does not fit the schema: {error}. Reply with the corrected JSON only."

@@ -97,6 +97,12 @@ class Cluster:
 
         return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
 
+    def resources(self, node: str | None) -> list[dict[str, float]]:
+        """Of that node, or of each."""
+        import ray
+
+        return [each["Resources"] for each in ray.nodes() if each["Alive"] and node in (None, each["NodeID"])]
+
     def has_cpus(self) -> bool:
         import ray
 

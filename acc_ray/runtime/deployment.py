@@ -42,7 +42,7 @@ class Deployment:
                 old, roots = control.role(name), self.import_roots.get(name, ())
                 new = PinnedRole(**definition)
                 is_new = any(code.path and code not in old.code for code in new.code)
-                is_new |= bool(new.workspace) != bool(old.workspace)  # which decides its node
+                is_new |= (bool(new.workspace), new.resources) != (bool(old.workspace), old.resources)  # for its node
                 stale.update(old.agent_ids if is_new or bundle_in(signed.import_roots) != bundle_in(roots) else ())
         return stale
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from acc_ray.core import events as ev
-from acc_ray.core.errors import BadInput, Duplicate, QueueFull
+from acc_ray.core.errors import BadInput, Conflict, Duplicate, QueueFull
 from acc_ray.core.events import Value
 from acc_ray.core.history import WHOLE_TURNS
 from acc_ray.core.results import Result
@@ -105,9 +105,10 @@ class Intake:
 def check_same(task: TaskState, request: ev.Request) -> None:
     before, now = asdict(masked(task.request)), asdict(masked(request))
     if changed := [name for name, value in now.items() if digest_of(value) != digest_of(before[name])]:
-        what = " and ".join(changed).replace("images", "set of images")
-        raise BadInput(f"Task {task.id!r} exists with another {what}. Give new work a new id.")
+        what = " and ".join(changed).replace("images", "set of images").replace("frame", "history or schema")
+        raise Conflict(f"Task {task.id!r} exists with another {what}. Give new work a new id.")
 
 
 def masked(request: ev.Request) -> ev.Request:
-    return replace(request, input=mask_json(request.input), plan=request.plan and mask_json(request.plan))
+    frame = request.frame and msgspec.convert(mask_json(msgspec.to_builtins(request.frame)), ev.Frame)
+    return replace(request, input=mask_json(request.input), plan=request.plan and mask_json(request.plan), frame=frame)

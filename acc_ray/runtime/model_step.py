@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from acc_ray.core import events as ev
 from acc_ray.core.budgets import left_of, share_of
-from acc_ray.core.decisions import text_action
+from acc_ray.core.decisions import input_action
 from acc_ray.core.errors import ContextOverflow, ModelBusy, ModelError, ModelStarting
 from acc_ray.core.images import Image
 from acc_ray.core.memories import Memory
@@ -39,7 +39,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     kit, task = owned.desk.kit, owned.task
     if owned.interrupted or isinstance(kit.loaded, str):
         return
-    action = text_action(kit.role, "input", "input", task.request.input)
+    action = input_action(kit.role, task.request)
     upfront = tokens_in(_prompt(owned, kit, kit.models.chain[0], task, history)) if share_of(task, kit.role) else 0
     ruling = await rule_on(kit, task, action, upfront)
     if ruling.verdict != "allow":
@@ -101,22 +101,23 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
     max_tokens = left if left < (model.max_tokens or SMALL_REMAINDER) else model.max_tokens
     stuck_on = [state.call.tool for turn in task.turns[-1:] for state in turn.calls if state.status == "repeated"]
     require = missing_tools(task, role)
-    return Prompt(messages, tools, role.output, require, max_tokens, model.temperature, images, stuck_on)
+    schema = role.output or task.request.output
+    return Prompt(messages, tools, schema, require, max_tokens, model.temperature, images, stuck_on)
 
 
 def _text_and_calls(
     kit: Kit, reply: Reply, seen: Sequence[TaskState], memories: Sequence[Memory]
 ) -> tuple[str, Sequence[RawCall]]:
-    role = kit.role
+    role, has_schema = kit.role, kit.role.output or seen[-1].request.output
     text, raws = mask(reply.text), [RawCall(raw.tool, mask(raw.arguments), raw.ref) for raw in reply.calls]
     if role.tools and not raws:
         recovered = recover_calls(text) if role.has_own_tools else ()
         # Under an output schema, JSON that names none of the tools is the answer.
-        if any(not role.output or raw.tool in role.tool_named for raw in recovered):
+        if any(not has_schema or raw.tool in role.tool_named for raw in recovered):
             return "", recovered
-        if "[" in text and not (role.output and text.lstrip().startswith(("{", '"'))):
+        if "[" in text and not (has_schema and text.lstrip().startswith(("{", '"'))):
             results = [call.text for task in seen for call in task.calls()]
-            inputs = [as_text(task.request.input) for task in seen]
+            inputs = [as_text(task.request.said) for task in seen]
             read = results + inputs + [memory.text for memory in memories]
             text, marked = take_markers(text, read) if role.has_own_tools else (text, ())
             text, for_team = take_team_markers(text, [*results, inputs[-1], PROPOSING], role, inputs[-1])

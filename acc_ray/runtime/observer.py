@@ -1,4 +1,4 @@
-"""The observer: tails the journal into traces and metrics. It writes no event."""
+"""The observer: tails the journal into traces, metrics and outbound hooks. It writes no event."""
 
 import asyncio
 import logging
@@ -7,12 +7,14 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import AccError
 from acc_ray.core.telemetry import Telemetry
 from acc_ray.journal import news
+from acc_ray.journal.journal import Journal
 from acc_ray.journal.leases import Leases
 from acc_ray.runtime.chores import repeat
 from acc_ray.runtime.presence import Presence, Site
@@ -49,6 +51,7 @@ class Observer:
         self._tracer: Tracer | None = None
         self._scraped: Metrics | None = None
         self._exporting = asyncio.Lock()
+        self._couriers: dict[str, tuple[bytes, asyncio.Task[None]]] = {}  # each with its hook's signature
         chores = {self._follow: EVERY, self._export: EVERY / 4}
         self._loops = [asyncio.create_task(repeat("observer", chore, pause)) for chore, pause in chores.items()]
 
@@ -67,9 +70,10 @@ class Observer:
             async with asyncio.timeout(LAST_EXPORT):
                 await self._follow()
                 await self._export()
-        for loop in self._loops:  # only now, or a request that was cut off would be sent twice
+        loops = [*self._loops, *(loop for _, loop in self._couriers.values())]
+        for loop in loops:  # only now, or a request that was cut off would be sent twice
             loop.cancel()
-        await asyncio.wait(self._loops)
+        await asyncio.wait(loops)
         if self._scraped:
             await self._scraped.close()
         await self._presence.stop()
@@ -89,7 +93,7 @@ class Observer:
         """What it imports costs memory, and so waits until it is asked for."""
         if self._journal.head().control == self._version:
             return
-        control = self._journal.control()
+        self._send_hooks(control := self._journal.control())
         if (tracing := control.telemetry.tracing) != self._telemetry.tracing:
             from acc_ray.telemetry.tracer import Tracer
 
@@ -102,16 +106,21 @@ class Observer:
                 await self._scraped.close()
             self._scraped = None
             if address:
-                metrics = Metrics(self._journal, self._agents, lambda: self._tracer.cursor if self._tracer else None)
+                agents = partial(agent_states, self._journal)
+                metrics = Metrics(self._journal, agents, lambda: self._tracer.cursor if self._tracer else None)
                 await metrics.listen(address)
                 self._scraped = metrics
         self._version, self._telemetry = control.version, control.telemetry
 
-    def _agents(self, control: Control) -> Counter[tuple[str, ...]]:
-        roles, leases = [*map(control.role, control.roles)], Leases(self._journal)
-        live, awaited = leases.live(), leases.taken() | agents_needed(roles, {}, ())
-        states = ((role.name, id) for role in roles for id in role.agent_ids)
-        return Counter((role, "up" if id in live else "down" if id in awaited else "asleep") for role, id in states)
+    def _send_hooks(self, control: Control) -> None:
+        wanted = {name: control.signed_hooks[name].signature for name, hook in control.hooks.items() if not hook.role}
+        for name in [name for name, (signature, _) in self._couriers.items() if wanted.get(name) != signature]:
+            self._couriers.pop(name)[1].cancel()
+        for name in wanted.keys() - self._couriers.keys():
+            from acc_ray.runtime.courier import Courier
+
+            chore = Courier(self._journal, control, name).catch_up
+            self._couriers[name] = wanted[name], asyncio.create_task(repeat(f"hook {name}", chore, EVERY / 4))
 
     def _catch_up(self) -> None:
         head, oldest = self._journal.head().seq, time.time() - WINDOW
@@ -121,3 +130,10 @@ class Observer:
         for endings in self._endings.values():
             while endings and endings[0][0] < oldest:
                 endings.popleft()
+
+
+def agent_states(journal: Journal, control: Control) -> Counter[tuple[str, ...]]:
+    roles, leases = [*map(control.role, control.roles)], Leases(journal)
+    live, awaited = leases.live(), leases.taken() | agents_needed(roles, {}, ())
+    states = ((role.name, id) for role in roles for id in role.agent_ids)
+    return Counter((role, "up" if id in live else "down" if id in awaited else "asleep") for role, id in states)

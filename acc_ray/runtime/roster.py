@@ -18,6 +18,7 @@ class Member:
     kind: Literal["arbiter", "observer", "agent", "model", "memory", "bridge"]
     model: Model | None = None
     has_files: bool = False  # which only the node of its start is known to have
+    resources: tuple[tuple[str, float], ...] = ()
 
 
 def model_member(model: Model) -> Member:
@@ -29,7 +30,9 @@ def model_member(model: Model) -> Member:
 def members_of(control: Control) -> dict[str, Member]:
     members = [Member(OBSERVER, "observer"), *[Member(BRIDGE, "bridge")] * control.needs_bridge]
     for role in map(control.role, control.roles):
-        members += [Member(agent_id, "agent", has_files=bool(role.workspace)) for agent_id in role.agent_ids]
+        members += [
+            Member(id, "agent", None, bool(role.workspace), (*role.resources.items(),)) for id in role.agent_ids
+        ]
         members += [Member(MEMORY, "memory")] if role.needs_memory else []
         members += [model_member(model) for model in role.models if model.backend == "embedded"]
     return {member.name: member for member in members}

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -65,6 +65,19 @@ def route_of(collective: str, model: str) -> Route:
         return next((route for route in routes(collective) if route.model == model), Route(model, "down"))
     except (RayServeException, ray.exceptions.RayError):
         return Route(model, "starting", problem="Serve's controller does not answer.")
+
+
+def ingress(make_app: Callable[[], Any], replicas: int, at_once: int) -> Any:
+    """Each replica makes the ASGI application for itself."""
+
+    @serve.deployment(
+        name="gateway", num_replicas=replicas, max_ongoing_requests=at_once, ray_actor_options={"num_cpus": 0}
+    )
+    @serve.ingress(lambda: make_app())
+    class Gateway:
+        pass
+
+    return Gateway.bind()  # type: ignore[attr-defined]
 
 
 def _vllm_app(config: JsonObject) -> Any:

@@ -10,6 +10,8 @@ from acc_ray.journal.commit import Write
 from acc_ray.runtime.ownership import Owned
 
 STREAM_INTERVAL = 0.05
+FIRST_AFTER = 0.002  # just long enough that a reply which came whole costs no write
+MAX_EAGER_CHARS = 200  # what is still held back by then is likely a call
 
 
 class Stream:
@@ -22,7 +24,9 @@ class Stream:
 
     def on_text(self, text: str) -> None:
         self._text = text
-        self._timer = self._timer or asyncio.get_running_loop().call_later(STREAM_INTERVAL, self._flush)
+        if not self._timer:
+            pause = STREAM_INTERVAL if self._sent or len(text) > MAX_EAGER_CHARS else FIRST_AFTER
+            self._timer = asyncio.get_running_loop().call_later(pause, self._flush)
 
     def close(self, keep: bool) -> None:
         if self._timer:

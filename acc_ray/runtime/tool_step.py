@@ -97,9 +97,8 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
 
     def context() -> Context:
         key, workspace = digest_of([kit.control.uuid, task.id, call.id])[:32], kit.toolbox.workspace
-        return Context(
-            key, task.id, task.request.principal, workspace.root if workspace else None, kit.role.secrets or ()
-        )
+        request, root = task.request, workspace.root if workspace else None
+        return Context(key, task.id, request.principal, root, kit.role.secrets or (), request.folder)
 
     # The budget cuts a read short, but not an effect: that would trade a known outcome for doubt.
     allowed = spec.timeout or kit.role.budget.seconds

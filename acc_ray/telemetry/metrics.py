@@ -26,7 +26,7 @@ class Metrics:
     ) -> None:
         self._journal, self._agents, self._traced = journal, agents, traced
         self._name, self._cursor = journal.control().name, journal.head().seq
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"acc_{name}", meaning, ["collective", "role", *labels], registry=registry)
@@ -122,4 +122,4 @@ class Metrics:
         if request.path != "/metrics":
             return web.Response(status=404)
         kind = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": kind})
+        return web.Response(body=generate_latest(self.registry), headers={"Content-Type": kind})

@@ -1,10 +1,13 @@
 """Outputs and arguments that are declared by JSON Schema. Apart, because the library takes 0.2 s to import."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import count
+from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+import re2
+from jsonschema import Draft202012Validator, SchemaError, ValidationError
 from jsonschema.exceptions import UnknownType, best_match
 from jsonschema.validators import extend, validator_for
 from referencing import Registry
@@ -16,6 +19,12 @@ from acc_ray.core.values import Json, JsonObject, as_text, parse_json
 
 _KEYWORDS = {*Draft202012Validator.VALIDATORS, "title", "description", "default", "examples", "definitions"}
 _KEYWORDS |= {"then", "else", "minContains", "maxContains", "dependencies", "additionalItems", "deprecated"}
+_COSTLY = {"patternProperties", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$schema", "$id"}
+_QUIET = re2.Options()
+_QUIET.log_errors = False
+MAX_CALLERS_CHARS, MAX_REFERENCES_FOLLOWED = 32_000, 5000
+# The patterns of an MCP tool are left to its server: Python reads another dialect, and can hang on one.
+WITHOUT_PATTERNS = {"pattern": lambda *_: ()}
 
 
 def check_schema(schema: JsonObject) -> None:
@@ -23,7 +32,8 @@ def check_schema(schema: JsonObject) -> None:
     for key in schema:
         if key not in _KEYWORDS and not key.startswith(("$", "x-")):
             raise BadInput(f"output is a JSON Schema, which has no keyword {key!r}. {suggest(key, _KEYWORDS)}")
-    if outside := next((ref for ref in _references(schema) if not ref.startswith("#")), None):
+    references = (part.get("$ref") for part in _parts(schema))
+    if outside := next((ref for ref in references if isinstance(ref, str) and not ref.startswith("#")), None):
         raise BadInput(f"output refers to {outside!r}, outside itself. Nothing is fetched: put it under $defs.")
     try:
         validator_for(schema, Draft202012Validator).check_schema(schema)
@@ -31,18 +41,50 @@ def check_schema(schema: JsonObject) -> None:
         raise BadInput(f"output is not a valid JSON Schema: at {error.json_path}, {error.message}.") from None
 
 
-def _references(schema: Json) -> Iterator[str]:
-    if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
-        yield schema["$ref"]
+def _parts(schema: Json) -> Iterator[JsonObject]:
+    if isinstance(schema, dict):
+        yield schema
     for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
-        yield from _references(inner)
+        yield from _parts(inner)
 
 
-def checker(schema: JsonObject, foreign: bool = False) -> Callable[[Json], None]:
-    """The patterns of a foreign schema are left to its server: Python reads another dialect, and can hang on one."""
+def checked_callers(schema: Json) -> JsonObject:
+    """A caller's schema must not be able to keep an agent busy."""
+    if not isinstance(schema, dict) or len(as_text(schema)) > MAX_CALLERS_CHARS:
+        raise BadInput(f"output takes a JSON Schema, as an object of up to {MAX_CALLERS_CHARS:,} characters.")
+    schema = {key: value for key, value in schema.items() if key not in ("$schema", "$id")} or {
+        "description": "Any JSON."
+    }
+    for part in _parts(schema):
+        if costly := _COSTLY & part.keys():
+            raise BadInput(f"A task's own output schema cannot use {min(costly)}. Leave it out.")
+        try:
+            re2.compile(part["pattern"] if isinstance(part.get("pattern"), str) else "", _QUIET)
+        except re2.error:
+            raise BadInput(f"The pattern {part['pattern']!r:.80} is not in RE2's syntax. Simplify it.") from None
+    check_schema(schema)
+    return {**schema}
+
+
+def check_callers(schema: JsonObject, value: Json) -> None:
+    followed = count()
+
+    def follow(*given: Any) -> Any:
+        if next(followed) > MAX_REFERENCES_FOLLOWED:
+            raise ValueError("the schema's references take too long to follow")
+        return Draft202012Validator.VALIDATORS["$ref"](*given)
+
+    def match(_: object, pattern: str, text: Json, __: object) -> Iterator[ValidationError]:
+        if isinstance(text, str) and not re2.search(pattern, text):
+            yield ValidationError(f"{text!r} does not match {pattern!r}")
+
+    checker(schema, {"$ref": follow, "pattern": match})(value)
+
+
+def checker(schema: JsonObject, keywords: Mapping[str, Any] | None = None) -> Callable[[Json], None]:
     kind = validator_for(schema, Draft202012Validator)
-    if foreign:
-        kind = extend(kind, {"pattern": lambda *_: ()})  # type: ignore[no-untyped-call]
+    if keywords:
+        kind = extend(kind, keywords)  # type: ignore[no-untyped-call]
     # An empty registry, since the default one fetches any URL that a $ref names.
     validator = kind(schema, registry=Registry())
 
@@ -51,7 +93,7 @@ def checker(schema: JsonObject, foreign: bool = False) -> Callable[[Json], None]
             error = best_match(validator.iter_errors(value))
         except Unresolvable as unresolved:
             raise ValueError(f"the schema has a broken reference: {unresolved}") from None
-        except (re.error, UnknownType, TypeError, AttributeError) as broken:
+        except (re.error, UnknownType, TypeError, AttributeError, RecursionError, OverflowError) as broken:
             raise ValueError(f"the schema itself is faulty: {broken!s:.200}") from None
         if error:
             raise ValueError(f"at {error.json_path}, {error.message:.500}")

@@ -43,6 +43,7 @@ class Pinner:
             role = self._placed(role, given)
             builtins = _builtin_specs(role, [name for name in given if isinstance(name, str)])
             tools = [builtins[t] if isinstance(t, str) else t.spec.but(code=self.store.save(t)) for t in given]
+            tools += [builtins[ask_tool(agent.name)] for agent in role.a2a]
             servers = [placed_server(server, self.folder) for server in role.mcps]
             for server in servers:
                 if server.digest not in self._tools_of:
@@ -175,6 +176,9 @@ def _builtin_specs(role: Role, names: Sequence[str]) -> dict[str, ToolSpec]:
         check_destination(entry)
     bounds: JsonObject = dict.fromkeys(BUILTINS, role.workspace) | {FETCH: [*role.destinations]}
     bounds |= dict.fromkeys(COMMANDS, (role.workspace, role.sandbox.model_dump(mode="json")))
+    for agent in role.a2a:
+        check_installed("a2a")
+        bounds[ask_tool(agent.name)] = agent.model_dump(mode="json")
     return {name: t.spec.but(code=Code(digest_of(bounds[name]))) for name, t in builtin_tools(role, names).items()}
 
 

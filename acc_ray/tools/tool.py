@@ -30,6 +30,7 @@ class Context:
     principal: str
     workspace: Path | None = None
     secret_names: Sequence[str] = ()
+    folder: str = ""  # of `acc run SPEC --workspace`
 
     def secret(self, name: str) -> str:
         """The value of a secret that the role names."""

@@ -135,13 +135,15 @@ class Toolbox:
             raise ValueError(f"the role no longer has the tool {call.tool!r}")
         return self.tools[call.tool].bind(call.args)
 
-    def parse_output(self, text: str) -> Json:
+    def parse_output(self, text: str, callers: JsonObject | None) -> Json:
         """The value that an answer stands for. Raises ValueError with advice for the model."""
-        value = answer_in(text, self._role.output)
-        if self._role.output is None:
-            return value
+        value = answer_in(text, self._role.output or callers)
         if self._check_schema:
             self._check_schema(value)
-            return value
-        assert self._output_class
-        return dump(validate(self._output_class, json_in(text, self._role.output)))
+        elif self._role.output and self._output_class:
+            value = dump(validate(self._output_class, json_in(text, self._role.output)))
+        if callers:
+            from acc_ray.tools.json_schema import check_callers
+
+            check_callers(callers, value)
+        return value

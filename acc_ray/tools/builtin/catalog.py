@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from acc_ray.core.roles import PinnedRole, Role, ToolSpec
+from acc_ray.tools.builtin.a2a import a2a_tool
 from acc_ray.tools.tool import AnyTool, Tool
 from acc_ray.tools.workspace import Workspace
 
@@ -18,7 +19,8 @@ COMMANDS = ("shell_exec", "python_exec")
 FETCH = "http_fetch"
 DOCUMENTS = ("doc_ingest", "doc_retrieve")
 NEED_WORKSPACE = (*FILE_TOOLS, "doc_ingest")
-BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH, *DOCUMENTS)
+HANDOFF = ("workspace_remember", "workspace_recall", "workspace_note_append", "workspace_list_outputs")
+BUILTINS = (*FILE_TOOLS, *COMMANDS, FETCH, *DOCUMENTS, *HANDOFF)
 
 
 def is_command(tool: ToolSpec | None) -> bool:
@@ -68,4 +70,9 @@ def builtin_tools(
             "doc_retrieve": {"effect": "read", "untrusted_output": True},
         }
         declared += [(documents, name, kinds[name]) for name in wanted]
-    return {name: Tool(getattr(owner, name), **options) for owner, name, options in declared}
+    if wanted := [name for name in names if name in HANDOFF]:
+        from acc_ray.tools.builtin import handoff
+
+        declared += [(handoff, name, handoff.DECLARED[getattr(handoff, name)]) for name in wanted]
+    elsewhere = {tool.spec.name: tool for tool in map(a2a_tool, role.a2a)}
+    return {name: Tool(getattr(owner, name), **options) for owner, name, options in declared} | elsewhere

@@ -12,7 +12,7 @@ from acc_ray.core.errors import BadInput, ToolError, suggest
 from acc_ray.core.mcp import McpServer, McpTool, local_name
 from acc_ray.core.roles import Code, ToolSpec
 from acc_ray.core.values import Json, JsonObject, as_text, parse_json
-from acc_ray.tools.json_schema import checker, coerced
+from acc_ray.tools.json_schema import WITHOUT_PATTERNS, checker, coerced
 from acc_ray.tools.mcp.connection import Connection
 from acc_ray.tools.tool import Context
 
@@ -76,7 +76,7 @@ class RemoteTool:
 
     @cached_property
     def _check(self) -> Callable[[Json], None]:
-        return checker(self.spec.parameters, foreign=True)
+        return checker(self.spec.parameters, WITHOUT_PATTERNS)
 
 
 def _text(block: types.ContentBlock) -> str:

@@ -1,0 +1,1 @@
+"""Agent Controller's specs (ADL): reading them, running them, and their events."""

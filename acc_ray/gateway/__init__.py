@@ -1,0 +1,1 @@
+"""HTTP. Each protocol is a view of the client, as one caller may use it."""
