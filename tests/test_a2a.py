@@ -17,7 +17,7 @@ import acc_ray as acc
 from acc_ray.testing import call
 
 CARD = "/.well-known/agent-card.json"
-WAYS = [(binding, version) for binding in ("JSONRPC", "HTTP+JSON") for version in ("1.0", "0.3")]
+WAYS = [("JSONRPC", "1.0"), ("HTTP+JSON", "1.0"), ("JSONRPC", "0.3")]
 State = pb.TaskState
 
 
@@ -82,14 +82,15 @@ def test_gated_work_needs_authorisation_and_can_be_followed_or_cancelled(start, 
     model.will(call("refund", order="A"), call("refund", order="B"), "Refunded.")
 
     async def story(client):
-        one, other = [(await send(client, "go"))[0].task for _ in "ab"]
-        assert one.status.state == State.TASK_STATE_AUTH_REQUIRED
+        (one, *_, asked), (other, *_) = [await send(client, "go") for _ in "ab"]
+        assert asked.status_update.status.state == State.TASK_STATE_AUTH_REQUIRED
+        one, other = one.task, other.task
         assert (await client.cancel_task(pb.CancelTaskRequest(id=other.id))).status.state == State.TASK_STATE_CANCELED
         await anext(events := client.subscribe(pb.SubscribeToTaskRequest(id=one.id)))
         door.team.approve(*door.team.decisions())
         assert [each async for each in events][-1].status_update.status.state == State.TASK_STATE_COMPLETED
 
-    talk(door, story)
+    talk(door, story, streaming=True)
     assert len(shop.refunds) == 1
 
 

@@ -59,16 +59,14 @@ def walk(door, client):
     body = {"answer": "approve"}, {"input": "x"}, {"reason": "x"}, {"action": "x", "message": "x", "todos": []}
     methods = ("GetTask", "CancelTask", "SubscribeToTask", "ListTasks", "tasks/get", "tasks/cancel", "status/get")
     paths = door.client().get("/openapi.json").json()["paths"]
-    assert len(paths) > 60
+    assert len(paths) > 55
     for path, operations in paths.items():
         for method in operations:
             for id in door.ids if "{" in path or "rpc" in path or path == "/a2a" else door.ids[:1]:
                 calls = [{"jsonrpc": "2.0", "id": 1, "method": name, "params": {"id": id}} for name in methods]
                 for sent in calls if "rpc" in path or path == "/a2a" else body if method == "post" else [None]:
                     query = {"role": "clerk", "q": "zebra", "session": door.ids[0], "contextId": door.ids[0]}
-                    version = {
-                        "A2A-Version": "0.3" if "/rest/v1" in path or "/" in str(sent and sent.get("method")) else "1.0"
-                    }
+                    version = {"A2A-Version": "0.3" if "/" in str(sent and sent.get("method")) else "1.0"}
                     url = re.sub(r"\{.*?\}", id, path)
                     yield path, client.request(method, url, json=sent, params=query, headers=version)
 
@@ -158,7 +156,7 @@ def test_what_a_rule_withholds_shows_nowhere(start, serve, model, shop):
     id = submit(alice)
     events = alice.get(f"/v1/tasks/{id}/events").text
     others = [
-        alice.get(url).text for url in (f"/v1/tasks/{id}", f"/v1/chat/completions/{id}", f"/a2a/rest/v1/tasks/{id}")
+        alice.get(url).text for url in (f"/v1/tasks/{id}", f"/v1/chat/completions/{id}", f"/v1/tasks?session={id}")
     ]
     assert ("tool.result" in events, "no-zebra" in events, PRIVATE in events + "".join(others)) == (True, True, False)
 
@@ -283,7 +281,8 @@ def test_metrics_are_for_monitors(start, serve, model):
 
 
 def test_tls(start, serve):
-    words = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    words = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x "
+    "-addext subjectAltName=IP:127.0.0.1"
     subprocess.run([program("openssl", "your distribution"), *words.split()], check=True, capture_output=True)
     door = serve(start(), tls_cert="cert.pem", tls_key="key.pem")
     assert door.client(verify=ssl.create_default_context(cafile="cert.pem")).get("/healthz").text == "ok"

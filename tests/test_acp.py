@@ -59,7 +59,7 @@ def test_a_reporter_obeys_a_stop_and_cannot_lift_it(door):
     root.post("/api/resume")
     assert act(bot).status_code == 200
     bot.post("/api/stop", content=b"not JSON")
-    assert door.team.status().stop
+    assert act(bot).status_code == 403
 
 
 def test_a_reset_erases_nothing_and_forgetting_does(door, home):

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+import openai
 import pytest
+from doors import chat
 from helpers import PNG, ROOT, cli, kinds, write
 from ruamel.yaml import YAML
 
@@ -20,6 +22,7 @@ from acc_ray.core.roles import ToolSpec
 from acc_ray.core.serving import REASONING_PARSERS, TOOL_PARSERS, deployment_name, parser_for
 from acc_ray.models.openai_wire import request_body
 from acc_ray.models.served import Route, Served, route_in
+from acc_ray.runtime.holder import free_port
 
 QWEN = "Qwen/Qwen2.5-7B-Instruct"
 CONFIG = f"""
@@ -177,3 +180,24 @@ def test_vllm_and_ray_serve_take_our_configuration_and_requests():
     assert json.loads(done.stdout.splitlines()[-1]) == [
         deployment_name(each["model_loading_config"]["model_id"]) for each in given["args"]["llm_configs"]
     ]
+
+
+@pytest.mark.own_engine
+def test_the_gateway_runs_on_ray_serve(cluster, server, home):
+    from ray import serve
+
+    from acc_ray.gateway.on_ray import build
+
+    with acc.start("door", [acc.Role("clerk", memory=False)], server.model(), home=home) as team:
+        serve.start(http_options={"host": "127.0.0.1", "port": (port := free_port())})
+        try:
+            serve.run(build({"collective": "door"}), name="door", route_prefix="/door")
+            url, token = f"http://127.0.0.1:{port}/door", team.access.token("alice")
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=token)
+            stream = client.chat.completions.create(**chat("hi", stream=True))
+            assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "answer: hi"
+            assert json.load(urlopen(f"{url}/.well-known/agent-card.json"))["url"] == f"{url}/a2a"
+            with pytest.raises(HTTPError, match="401"):
+                urlopen(f"{url}/v1/models")
+        finally:
+            serve.shutdown()

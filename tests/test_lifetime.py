@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import chaos
 import psutil
+import pytest
 from helpers import ACC, ROOT, cli, program, until, write
 
 import acc_ray as acc

@@ -64,7 +64,8 @@ def serve(
             note("Nobody has access yet. Run `acc access token NAME --role requester`.")
         if not (server.is_on_loopback or settings.tls_cert):
             note("Tokens travel unencrypted, unless a proxy in front adds TLS. See --tls-cert.")
-        server.run(team, runner, lambda: say(f"{team.name} is served at {server.url}"))
+        with team if runner and runner.adapter else acc.connect() as attached:  # the quick way to the agents
+            server.run(attached, runner, lambda: say(f"{team.name} is served at {server.url}"))
         return 0
 
     runner.with_team(work) if runner else with_agents([settings.role] if settings.role else [], work)

@@ -32,6 +32,9 @@ def chat(
 
         runner, id = Runner(Path(role), binding), session or new_session_id()
 
+        if runner.adapter and mode:
+            raise BadInput("An adapter passes no gate, so it takes no --mode.")
+
         def work(team: "acc.Collective") -> int:
             for warning in runner.match.warnings:
                 note(warning["message"])

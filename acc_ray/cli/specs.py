@@ -166,6 +166,8 @@ class Run:
         from acc_ray.tools.json_schema import checked_callers
 
         runner = Runner(self.path, self.binding, self.workspace is not None)
+        if runner.adapter and (id or options.get("mode") or options.get("untrusted")):
+            raise BadInput("An adapter passes no gate and has no task, so it takes no --mode, --untrusted or --id.")
         text, inputs = self.task or runner.agent.spec.task, read_inputs(self.inputs, self.input_file)
         if unused := sorted(inputs.keys() - keys_in(text)):
             note(f"The task does not use the input {', '.join(unused)}.")

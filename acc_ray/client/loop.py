@@ -29,7 +29,7 @@ class Loop:
             future.cancel()
 
     async def wait(self, work: Coroutine[Any, Any, _T]) -> _T:
-        return await asyncio.wrap_future(self._start(work))
+        return await (work if asyncio.get_running_loop() is self._loop else asyncio.wrap_future(self._start(work)))
 
     def close(self) -> None:
         self.block(self._cancel_all())

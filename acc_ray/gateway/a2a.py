@@ -21,6 +21,7 @@ from acc_ray.client.task import Task
 from acc_ray.client.visit import Visit
 from acc_ray.core import events as ev
 from acc_ray.core.errors import BadInput
+from acc_ray.core.results import result_of
 from acc_ray.core.values import Json, as_text, digest_of
 from acc_ray.gateway.cards import IMAGE_TYPES, TEXT_TYPES, card_of
 from acc_ray.gateway.errors import explained
@@ -149,15 +150,18 @@ class Handler(RequestHandler):
         return pb.TaskState.TASK_STATE_AUTH_REQUIRED if is_stuck else _STATE_OF[row.state]
 
     def _shown(self, visit: Visit, id: str) -> pb.Task:
-        (row,), task = self._journal.task_rows([id]), visit.task(id)  # the row first: an ending has its output
+        (row,), task = (
+            self._journal.task_rows([visit.task(id).id]),
+            self._journal.task(id),
+        )  # the row first, so an ending has its output
         where = {"task_id": id, "context_id": row.session or id}
         asked = pb.Message(message_id=f"{id}.in", role=pb.Role.ROLE_USER, parts=[_part(task.request.input)], **where)
         shown = pb.Task(id=id, context_id=where["context_id"], history=[asked], status={"state": self._state_of(row)})
         shown.status.timestamp.FromMilliseconds(_millis(row))
         if row.state == "completed":
-            shown.artifacts.append(pb.Artifact(artifact_id=ANSWER, parts=[_part(task.peek().output)]))
+            shown.artifacts.append(pb.Artifact(artifact_id=ANSWER, parts=[_part(result_of(task).output)]))
         elif row.ended_at or shown.status.state in INTERRUPTED_TASK_STATES:
-            handle = visit.shown(task.peek())
+            handle = visit.shown(result_of(task))
             text = " ".join(["The task is {state} ({reason}). {detail}".format(**handle), *handle["decisions"]])
             said = pb.Message(
                 message_id=f"{id}.{row.state}", role=pb.Role.ROLE_AGENT, parts=[_part(text.strip())], **where
@@ -219,7 +223,7 @@ def _millis(row: TaskRow) -> int:
 
 
 def _part(value: Json) -> pb.Part:
-    part: pb.Part = ParseDict({"text": value} if isinstance(value, str) else {"data": value}, pb.Part())
+    part: pb.Part = pb.Part(text=value) if isinstance(value, str) else ParseDict({"data": value}, pb.Part())
     return part
 
 

@@ -61,7 +61,7 @@ def routes(state: State, acp: Acp) -> APIRouter:
         """A2A 1.0 and 0.3 over JSON-RPC."""
         return await (acp.call if _is_basic(request) else _for_requesters(rpc.endpoint))(request)
 
-    for route in create_rest_routes(handler, contexts, enable_v0_3_compat=True, path_prefix=REST):
+    for route in create_rest_routes(handler, contexts, path_prefix=REST):
         if isinstance(route, Route):
             (method,) = (route.methods or set()) - {"HEAD"}
             names = [

@@ -39,8 +39,7 @@ def card_of(state: State, request: Request, roles: Mapping[str, str]) -> AgentCa
         "version": version("acc-ray"),
         "supportedInterfaces": [
             {"url": url + path, "protocolBinding": binding, "protocolVersion": number}
-            for number in ("1.0", "0.3")
-            for binding, path in (("JSONRPC", RPC), ("HTTP+JSON", REST))
+            for binding, number, path in (("JSONRPC", "1.0", RPC), ("HTTP+JSON", "1.0", REST), ("JSONRPC", "0.3", RPC))
         ],
         "capabilities": {"streaming": True, "pushNotifications": False, "extendedAgentCard": True},
         "securitySchemes": {"bearer": {"httpAuthSecurityScheme": {"scheme": "Bearer"}}},

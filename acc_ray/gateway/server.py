@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from ipaddress import ip_address
 
 import uvicorn
-import uvloop
 
 from acc_ray.adl.runner import Runner
 from acc_ray.client.collective import Collective
@@ -55,7 +54,9 @@ class Server:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: self.stop())
             gc.freeze()
-        uvloop.run(self._serve(State(team, self._settings, runner), on_ready))
+            gc.set_threshold(50_000)
+        state = State(team, self._settings, runner)
+        state.channel.loop.block(self._serve(state, on_ready))  # the client's own loop, which spares each task two hops
 
     def stop(self) -> None:
         self._ending.set()
