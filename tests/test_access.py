@@ -282,7 +282,7 @@ def test_metrics_are_for_monitors(start, serve, model):
 
 def test_tls(start, serve):
     words = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x "
-    "-addext subjectAltName=IP:127.0.0.1"
+    words += "-addext subjectAltName=IP:127.0.0.1"
     subprocess.run([program("openssl", "your distribution"), *words.split()], check=True, capture_output=True)
     door = serve(start(), tls_cert="cert.pem", tls_key="key.pem")
     assert door.client(verify=ssl.create_default_context(cafile="cert.pem")).get("/healthz").text == "ok"

@@ -158,7 +158,7 @@ def test_map_keeps_every_row_and_column_and_retries_failures(up):
     [
         (["run", "clrk", "hi"], "Did you mean 'clerk'"),
         (["run", "clerk", "hi", "--mode", "fast"], "not a mode"),
-        (["run", "clerk"], "Missing argument"),
+        (["run", "clerk"], "Give a role and its input"),
         (["oversight", "approve", "d-0"], "no decision"),
         (["logs", "t-0"], "no task"),
         (["map", "clerk", "no.csv", "--column", "a", "--output", "o.csv"], "cannot be read"),

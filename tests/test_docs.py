@@ -31,7 +31,7 @@ def test_the_examples_run(page, weights):
                 script += text
     finally:
         subprocess.run([ACC, "down"], check=True)
-    subprocess.run([sys.executable, write("example.py", script)], check=True)
+    subprocess.run([sys.executable, write("example.py", script)], check=True, env=environment)
 
 
 @pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("clusters/*/README.md")}), ids=lambda page: page.name)
