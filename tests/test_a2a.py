@@ -94,6 +94,19 @@ def test_gated_work_needs_authorisation_and_can_be_followed_or_cancelled(start, 
     assert len(shop.refunds) == 1
 
 
+def test_a_subscriber_is_told_when_the_task_comes_to_need_a_person(start, serve, model, shop):
+    door = serve(start(*shop.tools(risk="high")))
+    model.will(lambda _: asyncio.sleep(1, call("refund", order="A")))
+
+    async def story(client):
+        task = door.team.submit("clerk", "go", principal="alice")
+        async for each in client.subscribe(pb.SubscribeToTaskRequest(id=task.id)):
+            if State.TASK_STATE_AUTH_REQUIRED in (each.status_update.status.state, each.task.status.state):
+                return each
+
+    assert talk(door, story, streaming=True)
+
+
 def test_tasks_are_listed_in_pages_and_only_to_their_owner(start, serve):
     door = serve(start(on=acc.testing.ScriptedModel(said)))
 
@@ -145,7 +158,9 @@ def elsewhere(serve, tmp_path, monkeypatch, shop):
         [acc.Role("payer", tools=shop.tools(risk="high"), memory=False)], script, name="far", home=tmp_path / "far"
     ) as far:
         monkeypatch.setenv("FAR_TOKEN", far.access.token("near"))
-        yield far, script, acc.A2aAgent("payer", url=serve(far).url, token_env="FAR_TOKEN", purpose="Pays.")
+        yield far, script, acc.A2aAgent("payer", url=(door := serve(far)).url, token_env="FAR_TOKEN", purpose="Pays.")
+        door.server.stop()
+        door.server.thread.join()
 
 
 def test_a_role_delegates_over_a2a_and_is_tainted_by_the_answer(elsewhere, start, model, shop):

@@ -68,7 +68,7 @@ class Adapter:
                 problem = f"The adapter wrote a line that is no event: {error!s:.200}"
             finally:
                 stopping.cancel()
-                await _end(process)
+                await asyncio.shield(_end(process))  # or a reader that has left would cut its grace short
             if not problem and not ending:
                 why = " under STOP ALL" if channel.control().stop else ""
                 problem = f"The adapter exited with {process.returncode}{why}, before its session had ended."
@@ -79,7 +79,9 @@ class Adapter:
         """Of our secrets, it gets only its model's key."""
         own = (*_HANDED_ON, KEY_OF[self._provider], f"{self._provider.upper()}_BASE_URL")
         environment = {
-            name: value for name, value in os.environ.items() if name in own or name.upper().startswith(_FAMILIES)
+            name: value
+            for name, value in os.environ.items()
+            if name in own or (name.upper().startswith(_FAMILIES) and not name.endswith("_HEADERS"))
         }
         pipe = asyncio.subprocess.PIPE
         try:

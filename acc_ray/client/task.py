@@ -1,5 +1,6 @@
 """A handle on one task. Its id is all that it holds, so any process can make one."""
 
+import asyncio
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -103,13 +104,23 @@ class Task(Displayed):
 
     def cancel(self, by: str | None = None) -> None:
         """Ends it and all below it, and closes their approvals. An ended task is left as it is."""
-        journal, who = self._channel.journal, operator_name(by)
-        # Again, until none is left: a decision may have been answered, or a child begun, in between.
-        while writes := cancellations(journal, [self._row(), *journal.below(self.id, only_open=True)], who):
-            journal.commit(self._channel.key, writes, patient=False)
-        if holder_of(journal):
+        if self._ask_to_cancel(operator_name(by)):
             with suppress(NotRunning):
                 self.wait(CANCEL_WAIT)
+
+    async def acancel(self, by: str | None = None) -> None:
+        if await asyncio.to_thread(self._ask_to_cancel, operator_name(by)):
+            with suppress(NotRunning, TimeoutError):
+                async with asyncio.timeout(CANCEL_WAIT):
+                    await self._channel.loop.wait(self._channel.watcher.settled(self.id, False))
+
+    def _ask_to_cancel(self, by: str) -> bool:
+        """Whether any agent runs to hear it."""
+        journal = self._channel.journal
+        # Again, until none is left: a decision may have been answered, or a child begun, in between.
+        while writes := cancellations(journal, [self._row(), *journal.below(self.id, only_open=True)], by):
+            journal.commit(self._channel.key, writes, patient=False)
+        return holder_of(journal) is not None
 
     def retry(self, by: str | None = None) -> "Task":
         """Reopen a failed or blocked task with a fresh budget. It goes on from its last step."""

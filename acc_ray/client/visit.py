@@ -25,11 +25,16 @@ from acc_ray.telemetry.context import checked_traceparent
 
 _INSIDE = "An operator can see the cause with `acc logs`."
 # The other details may name servers, paths or people, or quote an answer that was withheld.
-_TOLD = ("context_overflow", "cancelled", "approval")
+_TOLD = ("cancelled", "approval")
+_ADVICE = {"context_overflow": "It does not fit the model's window. Shorten the input."}
 
 
 class Visit:
-    def __init__(self, channel: Channel, caller: Caller, traceparent: str = "") -> None:
+    def __init__(
+        self, channel: Channel, caller: Caller, traceparent: str = "", waits: set[asyncio.Timeout] | None = None
+    ) -> None:
+        """Whoever holds `waits` can cut those of `run` short."""
+        self._waits = set() if waits is None else waits
         self._channel, self._journal, self.caller, self._trace = channel, channel.journal, caller, traceparent
 
     def roles(self) -> dict[str, str]:
@@ -64,8 +69,12 @@ class Visit:
     async def run(self, submission: Submission, patience: float) -> Result:
         """The task once it has ended, needs a person or has outlasted the caller's patience."""
         with suppress(TimeoutError, NotRunning):
-            async with asyncio.timeout(patience):
-                return await self._channel.loop.wait(self._channel.run(submission))
+            async with asyncio.timeout(patience) as wait:
+                self._waits.add(wait)
+                try:
+                    return await self._channel.loop.wait(self._channel.run(submission))
+                finally:
+                    self._waits.discard(wait)
         return (await self.submit(replace(submission, wait=False))).peek()  # an error would invite a second task
 
     def task(self, id: str) -> Task:
@@ -84,14 +93,15 @@ class Visit:
     def shown(self, result: Result) -> JsonObject:
         """The handle on a task."""
         waiting = Task(self._channel, result.task_id).decisions() if result.state == "waiting" else []
+        is_draft = result.partial and not self.may_watch(result.role)  # which its reviewer may have refused
         return {
             "task_id": result.task_id,
             "role": result.role,
             "state": result.state,
             "reason": result.reason,
             "detail": self.detail(result.reason, result.detail),
-            "output": result.output,
-            "partial": result.partial,
+            "output": None if is_draft else result.output,
+            "partial": result.partial and not is_draft,
             "source": result.source,
             "usage": msgspec.structs.asdict(result.usage),
             "decisions": [decision.id for decision in waiting],
@@ -99,7 +109,7 @@ class Visit:
         }
 
     def detail(self, reason: str, text: str) -> str:
-        return text if self.caller.is_operator or reason in _TOLD else text and _INSIDE
+        return text if self.caller.is_operator or reason in _TOLD else text and _ADVICE.get(reason, _INSIDE)
 
     def may_watch(self, role: str) -> bool:
         """Whether it is shown tools' arguments and results. They would be a way around a check on the answer."""

@@ -44,7 +44,7 @@ def input_action(role: PinnedRole, request: ev.Request) -> Action:
     """A caller's history and instructions are part of the text, or they would be a way around a rule."""
     action = text_action(role, "input", "input", request.said)
     if request.frame and action.args:
-        action.args["value"] = request.input
+        action.args["value"] = action.args["text"] if isinstance(request.input, str) else request.input
     return action
 
 

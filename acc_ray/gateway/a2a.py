@@ -104,7 +104,7 @@ class Handler(RequestHandler):
         with _visiting(context) as visit:
             if (task := _task(visit, params.id)).state in ev.ENDED:
                 raise refusals.TaskNotCancelableError
-            await asyncio.to_thread(task.cancel, visit.caller.principal)
+            await task.acancel(visit.caller.principal)
             return self._shown(visit, task.id)
 
     @validate_request_params
@@ -172,13 +172,18 @@ class Handler(RequestHandler):
     async def _events(self, visit: Visit, task: Task, first: pb.Task, wait: bool) -> AsyncGenerator[Event]:
         """The last piece replaces those before it, since a reply may start over."""
         where: dict[str, Any] = {"task_id": task.id, "context_id": first.context_id}
-        transcript, is_more = Transcript(), False
+        transcript, is_more, told = Transcript(), False, first.status.state
         yield first
         async for record in task.follow(wait=wait):
             if (text := transcript.add(record.body)) and not isinstance(record.body, ev.TaskEnded):
                 piece = pb.Artifact(artifact_id=ANSWER, parts=[pb.Part(text=text)])
                 yield pb.TaskArtifactUpdateEvent(artifact=piece, append=is_more, **where)
                 is_more = True
+            elif wait and isinstance(record.body, ev.TaskParked | ev.TaskClaimed):
+                status = self._shown(visit, task.id).status
+                if status.state not in (told, *TERMINAL_TASK_STATES):
+                    yield pb.TaskStatusUpdateEvent(status=status, **where)
+                told = status.state
         last = self._shown(visit, task.id)
         for artifact in last.artifacts:
             yield pb.TaskArtifactUpdateEvent(artifact=artifact, last_chunk=True, **where)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from base64 import b64decode
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
@@ -14,7 +15,7 @@ from acc_ray.client.follow import Transcript
 from acc_ray.client.task import Task
 from acc_ray.client.visit import Visit
 from acc_ray.core import events as ev
-from acc_ray.core.errors import BadInput
+from acc_ray.core.errors import BadInput, NotRunning
 from acc_ray.core.results import Result
 from acc_ray.core.values import JsonObject, as_text
 from acc_ray.gateway.errors import body_of
@@ -214,15 +215,16 @@ async def _stream(request: Request, visit: Visit, task: Task, after: int, with_u
             yield Unnumbered(as_text(head | {"choices": [], "usage": _usage(result.usage)}))
         yield Unnumbered("[DONE]")
 
-    return event_stream(request, chunks(), after, 202 if state == "waiting" else 200)
+    return event_stream(request, chunks(), after, 202 if state in ("waiting", "accepted") else 200)
 
 
 async def _texts(task: Task, as_json: bool) -> AsyncIterator[str]:
     transcript, cursor = Transcript(), 0
-    while True:
-        async for record in task.follow(cursor, wait=False):
-            cursor, event = record.seq, record.body
-            if text := transcript.add(event):
-                yield as_text([event.output])[1:-1] if as_json and isinstance(event, ev.TaskEnded) else text
-        if not task.events(cursor):  # else an answer came just as it began to wait
-            return
+    with suppress(NotRunning):  # the task is on disk, and an error would invite a second
+        while True:
+            async for record in task.follow(cursor, wait=False):
+                cursor, event = record.seq, record.body
+                if text := transcript.add(event):
+                    yield as_text([event.output])[1:-1] if as_json and isinstance(event, ev.TaskEnded) else text
+            if not task.events(cursor):  # else an answer came just as it began to wait
+                return

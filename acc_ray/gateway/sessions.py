@@ -1,5 +1,6 @@
 """Agent Controller's sessions. One that has no turn yet, or has ended, is known by a report in the journal."""
 
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from acc_ray.adl.runner import new_session_id
 from acc_ray.client.reports import Reports
 from acc_ray.client.visit import Visit
 from acc_ray.core import events as ev
-from acc_ray.core.errors import Conflict, NotFound, OverLimit
+from acc_ray.core.errors import BadInput, Conflict, NotFound, OverLimit
 from acc_ray.core.values import JsonObject, as_text, checked_input
 from acc_ray.gateway.state import STREAM, Cursor, Key, State, event_stream, json_response, visit_of
 from acc_ray.gateway.tasks import narrated
@@ -132,10 +133,14 @@ def routes(state: State) -> APIRouter:
     async def take_turn(request: Request, id: str, body: NewTurn, key: Key = None, after: Cursor = 0) -> Response:
         held = find(visit := visit_of(request), id, active=True)
         if held.runtime != "local":
+            if key or visit.caller.untrusted:
+                raise BadInput(
+                    "An adapter passes no gate and has no task, so it takes no Idempotency-Key or untrusted caller."
+                )
             return await through_adapter(request, visit, held, checked_input(body.input))
         submission = visit.submission(held.role, body.input, wait=False, key=key, session=id)
         with one_turn(visit, held, submission.task_id):
-            if held.opening and {row.id for row in visit.rows(id, 2)} <= {submission.task_id}:
+            if held.opening and [row.id for row in visit.rows(id, sys.maxsize)[-1:]] in ([], [submission.task_id]):
                 submission = visit.submission(
                     held.role, body.input, wait=False, key=key, session=id, instructions=held.opening
                 )

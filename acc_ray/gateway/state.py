@@ -1,5 +1,6 @@
 """What a gateway's routes share, and what each gets of its request."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, TypeVar
@@ -40,6 +41,7 @@ class State:
         self.identities, self.registry = Identities(team.access, settings), CollectorRegistry()
         self.card_secret = self.channel.journal.vault.secret("agent-card", create=True)
         self.in_flight, self.is_draining = 0, False
+        self.waits: set[asyncio.Timeout] = set()
         gauge = Gauge("acc_http_in_flight", "Requests that are being answered.", registry=self.registry)
         gauge.set_function(lambda: self.in_flight)
 
@@ -56,7 +58,7 @@ def visit_of(request: Request) -> Visit:
     state, caller, headers, _ = request.scope["acc"]
     if caller is None:
         raise Unauthenticated("This needs a token.")
-    return Visit(state.channel, caller, headers.get("traceparent", ""))
+    return Visit(state.channel, caller, headers.get("traceparent", ""), state.waits)
 
 
 def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

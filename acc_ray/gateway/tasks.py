@@ -75,9 +75,9 @@ def routes(state: State) -> APIRouter:
         return narrated(state, request, visit, visit.task(id), after)
 
     @router.post("/tasks/{id}/cancel")
-    def cancel(request: Request, id: str) -> Response:
+    async def cancel(request: Request, id: str) -> Response:
         visit = visit_of(request)
-        (task := visit.task(id)).cancel(visit.caller.principal)
+        await (task := visit.task(id)).acancel(visit.caller.principal)
         return json_response(visit.shown(task.peek()))
 
     @router.get("/decisions")

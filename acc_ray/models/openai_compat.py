@@ -1,5 +1,6 @@
 """Any server that speaks OpenAI's chat completions: vLLM, Llama Stack, llama.cpp, OpenAI itself."""
 
+from collections import deque
 from contextlib import suppress
 
 import msgspec
@@ -8,6 +9,7 @@ from yarl import URL
 from acc_ray.core.errors import ModelError, NoNativeCalls
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply, size_of
+from acc_ray.core.values import JsonObject
 from acc_ray.models.endpoint import Endpoint, Response, lines, read, read_json
 from acc_ray.models.openai_wire import Assembly, request_body
 
@@ -16,11 +18,11 @@ class OpenAICompat:
     def __init__(self, model: Model) -> None:
         self._model, self._endpoint = model, Endpoint(model)
         self._url = URL(f"{model.url}/chat/completions")
-        self._takes_schemas = True
+        self._refused: deque[JsonObject | None] = deque(maxlen=64)  # schemas. One caller's says nothing of another's.
         self._drops_tools: bool | None = None
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
-        body = request_body(self._model, prompt, on_text is not None, self._takes_schemas)
+        body = request_body(self._model, prompt, on_text is not None, prompt.schema not in self._refused)
         data = msgspec.json.encode(body)
 
         async def take(response: Response) -> Reply:
@@ -40,7 +42,7 @@ class OpenAICompat:
         except ModelError as error:
             if type(error) is not ModelError or "response_format" not in body or "response_format" not in str(error):
                 raise
-        self._takes_schemas = False  # the prompt holds the schema too, and every answer is checked
+        self._refused.append(prompt.schema)  # the prompt holds the schema too, and every answer is checked
         return await self.reply(prompt, on_text)
 
     async def close(self) -> None:

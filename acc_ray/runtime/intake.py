@@ -59,6 +59,13 @@ class Intake:
         if queues := owner is None and not parent:
             self._take_place(submission.task_id, role)
         taint = joined(["input"] if request.untrusted else [], lineage.taint if lineage else ())
+        if (
+            request.frame
+            and request.frame.history
+            and not lineage
+            and any(t.untrusted_output or t.to for t in role.tools)
+        ):
+            taint = joined(taint, ["history"])  # earlier answers may repeat what those read, and come back unmarked
         sees_until = journal.head().seq if request.session else 0
         accepted = ev.TaskAccepted(
             request,

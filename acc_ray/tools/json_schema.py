@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from itertools import count
+from functools import partial
 from typing import Any
 
 import re2
@@ -22,7 +22,7 @@ _KEYWORDS |= {"then", "else", "minContains", "maxContains", "dependencies", "add
 _COSTLY = {"patternProperties", "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$schema", "$id"}
 _QUIET = re2.Options()
 _QUIET.log_errors = False
-MAX_CALLERS_CHARS, MAX_REFERENCES_FOLLOWED = 32_000, 5000
+MAX_CALLERS_CHARS, MAX_CALLERS_PARTS, MAX_CHECKS = 32_000, 600, 100_000
 # The patterns of an MCP tool are left to its server: Python reads another dialect, and can hang on one.
 WITHOUT_PATTERNS = {"pattern": lambda *_: ()}
 
@@ -55,7 +55,9 @@ def checked_callers(schema: Json) -> JsonObject:
     schema = {key: value for key, value in schema.items() if key not in ("$schema", "$id")} or {
         "description": "Any JSON."
     }
-    for part in _parts(schema):
+    for number, part in enumerate(_parts(schema)):
+        if number >= MAX_CALLERS_PARTS:
+            raise BadInput(f"A task's own output schema may hold {MAX_CALLERS_PARTS} objects. Simplify it.")
         if costly := _COSTLY & part.keys():
             raise BadInput(f"A task's own output schema cannot use {min(costly)}. Leave it out.")
         try:
@@ -67,18 +69,21 @@ def checked_callers(schema: Json) -> JsonObject:
 
 
 def check_callers(schema: JsonObject, value: Json) -> None:
-    followed = count()
+    spent = 0
 
-    def follow(*given: Any) -> Any:
-        if next(followed) > MAX_REFERENCES_FOLLOWED:
-            raise ValueError("the schema's references take too long to follow")
-        return Draft202012Validator.VALIDATORS["$ref"](*given)
+    def counted(keyword: str, check: Any, validator: Any, given: Any, *rest: Any) -> Any:
+        nonlocal spent
+        spent += 20 if keyword == "$ref" else len(given) if keyword in ("allOf", "anyOf", "oneOf") else 1
+        if spent > MAX_CHECKS:
+            raise ValueError("the schema and its references take too long to follow")
+        return check(validator, given, *rest)
 
     def match(_: object, pattern: str, text: Json, __: object) -> Iterator[ValidationError]:
         if isinstance(text, str) and not re2.search(pattern, text):
             yield ValidationError(f"{text!r} does not match {pattern!r}")
 
-    checker(schema, {"$ref": follow, "pattern": match})(value)
+    checks = Draft202012Validator.VALIDATORS | {"pattern": match}
+    checker(schema, {keyword: partial(counted, keyword, check) for keyword, check in checks.items()})(value)
 
 
 def checker(schema: JsonObject, keywords: Mapping[str, Any] | None = None) -> Callable[[Json], None]:

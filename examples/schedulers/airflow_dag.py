@@ -1,4 +1,5 @@
-"""A spec as a step of an Airflow 3 DAG. A retry skips a finished step, and rejoins one that was cut off."""
+"""A spec as a step of an Airflow 3 DAG. A retry skips a finished step, reopens a failed one, and rejoins one whose
+process was killed. A step that Airflow ended with SIGTERM is cancelled, and stays so."""
 
 import os
 from pathlib import Path
@@ -11,7 +12,8 @@ RESULTS = os.environ.get("TICKET_RESULTS", "/tmp/tickets")
 with DAG("sort_ticket", schedule=None, params={"text": "I lost my card."}):
     BashOperator(
         task_id="sort",
-        bash_command='acc run "$SPEC" --id "$STEP" --input "text=Ticket: $TEXT" '
+        bash_command='{% if ti.try_number > 1 %}acc retry "$STEP"; {% endif %}'
+        'acc run "$SPEC" --id "$STEP" --input "text=Ticket: $TEXT" '
         '--output-file "$RESULTS/$STEP.json" --skip-if-output-exists',
         # As variables, so that the shell never reads a ticket's text as a command.
         env={
