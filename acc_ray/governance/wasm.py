@@ -4,6 +4,7 @@ import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
@@ -86,12 +87,9 @@ class Policy:
     @classmethod
     def of(cls, wasm: bytes, cache: Path | None = None) -> "Policy":
         """Compiling takes half a second, so the result is kept in `cache`, which must be as private as the keys."""
-        config = wasmtime.Config()
-        config.consume_fuel = True
-        config.parallel_compilation = False  # its threads would stay, with their memory
-        engine, digest = wasmtime.Engine(config), sha256(wasm).hexdigest()
+        engine, digest = _engine(), sha256(wasm).hexdigest()
         try:
-            module = _cached(engine, wasm, cache / f"{digest}.cwasm") if cache else wasmtime.Module(engine, wasm)
+            module = _cached(engine, wasm, cache / f"{digest}.cwasm") if cache else _compiled(wasm)
         except wasmtime.WasmtimeError as error:
             raise PolicyError(f"It is no policy in WASM: {str(error).splitlines()[0]}") from None
         return cls(digest, engine, module, wasmtime.Module(engine, _SHIM))
@@ -102,10 +100,23 @@ def kept_as(digest: str) -> str:
     return f"constitution-{digest}.wasm"
 
 
+@lru_cache(1)
+def _engine() -> wasmtime.Engine:
+    config = wasmtime.Config()
+    config.consume_fuel = True
+    config.parallel_compilation = False  # its threads would stay, with their memory
+    return wasmtime.Engine(config)
+
+
+@lru_cache(4)  # a process may found many homes, as tests do
+def _compiled(wasm: bytes) -> wasmtime.Module:
+    return wasmtime.Module(_engine(), wasm)
+
+
 def _cached(engine: wasmtime.Engine, wasm: bytes, path: Path) -> wasmtime.Module:
     with suppress(OSError, wasmtime.WasmtimeError):  # absent, or built by another release or for another processor
         return wasmtime.Module.deserialize(engine, path.read_bytes())
-    module = wasmtime.Module(engine, wasm)
+    module = _compiled(wasm)
     with suppress(OSError):  # a reader may have no home
         write_private(path, bytes(module.serialize()))
     return module

@@ -224,6 +224,18 @@ def _import_ray() -> None:
     import_module("ray")
 
 
+def _init(address: str, retries: int = 2) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError) as error:
+        if not (retries and "Starting Ray client server failed" in str(error)):  # as it may on a busy head
+            raise
+        ray.shutdown()
+        _init(address, retries - 1)
+
+
 def _connect(address: str, ours: bool) -> None:
     if "://" in address.removeprefix(CLIENT):
         raise AccError(
@@ -249,7 +261,7 @@ def _connect(address: str, ours: bool) -> None:
     _let_go_of_working_dir()
     warnings.filterwarnings("ignore", "Tip: In future versions of Ray")
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        _init(address)
     except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
         raise AccError(f"The Ray cluster at {address} cannot be joined: {error}") from None
     finally:
