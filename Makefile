@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := --numprocesses 4 --dist loadfile --no-loadscope-reorder # tests mostly wait for other processes
-export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server/bin
+export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server/bin:$(CURDIR)/.tools/cosign/bin
 export PATH := $(PATH):$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/bin:$(CURDIR)/.tools/docker-compose/bin
 export PATH := $(CURDIR)/.tools/opa/bin:$(PATH)
 
@@ -11,6 +11,7 @@ demo: .venv/installed
 	$(BIN)/acc demo
 
 test: .venv/installed
+	$(BIN)/python -m compileall -q acc_ray # tests start hundreds of processes, which may not write bytecode
 	$(BIN)/pytest -q $(PARALLEL)
 
 test-postgres: .venv/installed

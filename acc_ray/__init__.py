@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from acc_ray.core.roles import Sandbox as Sandbox
     from acc_ray.core.roles import Setpoints as Setpoints
     from acc_ray.core.rules import Rule as Rule
+    from acc_ray.drive.genome import Genome as Genome
     from acc_ray.tools.tool import Context as Context
     from acc_ray.tools.tool import tool as tool
 
@@ -77,6 +78,7 @@ _NAMES_IN = {
     "core.results": ["Result"],
     "core.roles": ["Budget", "Role", "Sandbox", "Setpoints"],
     "core.rules": ["Rule"],
+    "drive.genome": ["Genome"],
     "tools.tool": ["Context", "tool"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}

@@ -48,6 +48,18 @@ class Answer(_Message, frozen=True):
     usage: ev.Usage = ev.Usage()
 
 
+class Offer(_Message, frozen=True):
+    """A genome, which a grant lets the peer have."""
+
+    entry: int
+    bundle: bytes
+
+
+class Taken(_Message, frozen=True):
+    entry: int
+
+
 Question = Ask | Poll | Cancel
 Response = Accepted | NotYet | Answer
-Message = Question | Response
+Gift = Offer | Taken
+Message = Question | Response | Gift

@@ -51,8 +51,8 @@ def serve(
     }
     given |= {"max_sessions": max_sessions, "max_concurrent_turns": max_concurrent_turns}
     given |= {
-        "session_ttl_s": session_ttl and _seconds(session_ttl),
-        "drain_s": shutdown_grace and _seconds(shutdown_grace),
+        "session_ttl_s": session_ttl and seconds_in(session_ttl),
+        "drain_s": shutdown_grace and seconds_in(shutdown_grace),
     }
     settings = Project.load().gateway().but(**{key: value for key, value in given.items() if value is not None})
     runner, server = Runner(spec, binding) if spec else None, Server(settings)
@@ -76,7 +76,7 @@ def token(
 ) -> None:
     """Print a new token. It is shown this once."""
     ranks, roles = _split(ranks, only)
-    say(_team().access.token(name, ranks, roles=roles, expires_in=_seconds(expires), untrusted=untrusted))
+    say(journal_handle().access.token(name, ranks, roles=roles, expires_in=seconds_in(expires), untrusted=untrusted))
 
 
 def admit(
@@ -90,7 +90,7 @@ def admit(
     from acc_ray.config.project import Project
 
     ranks, roles = _split(ranks, only)
-    _team().access.admit(principal, ranks, roles=roles, expires_in=_seconds(expires), untrusted=untrusted)
+    journal_handle().access.admit(principal, ranks, roles=roles, expires_in=seconds_in(expires), untrusted=untrusted)
     say(f"{principal} is admitted as {' and '.join(ranks)}.")
     settings, source = Project.load().settings.gateway, principal.partition(":")[0]
     if source not in (*(issuer.name for issuer in settings.issuers), "proxy" if settings.proxy else ""):
@@ -107,7 +107,7 @@ def revoke(holder: Annotated[str, typer.Argument(help="A name, an admitted princ
 
 def list_grants(as_json: AsJson = False) -> None:
     """List the grants in force."""
-    say_rows("Grants", _team().access.list(), as_json, "Nobody has access.")
+    say_rows("Grants", journal_handle().access.list(), as_json, "Nobody has access.")
 
 
 def whoami(
@@ -151,7 +151,7 @@ def add_hook(
     given |= {"format": format, "secret_env": secret_env}
     fields: dict[str, Any] = {key: value for key, value in given.items() if value}
     hook = acc.Hook(name, **fields)
-    _team().hooks.add(hook)
+    journal_handle().hooks.add(hook)
     say(
         f"`acc serve` takes its requests at /hooks/{name}."
         if role
@@ -163,7 +163,7 @@ def add_hook(
 
 def list_hooks(as_json: AsJson = False) -> None:
     """List the webhooks, with any problem in sending."""
-    say_rows("Hooks", _team().hooks.list(), as_json, "There are no hooks.")
+    say_rows("Hooks", journal_handle().hooks.list(), as_json, "There are no hooks.")
 
 
 def test(name: str) -> None:
@@ -179,7 +179,7 @@ def remove(name: str) -> None:
     say(f"Removed {name}.")
 
 
-def _team() -> "acc.Collective":
+def journal_handle() -> "acc.Collective":
     from acc_ray.client.launch import journal_of_project
 
     return journal_of_project()
@@ -188,18 +188,20 @@ def _team() -> "acc.Collective":
 def _split(given: list[str] | None, only: list[str] | None) -> tuple[list[str], list[str]]:
     """What --role names is a rank, or else a role of the collective."""
     from acc_ray.config.project import Project
-    from acc_ray.core.access import RANKS
     from acc_ray.core.errors import suggest
+    from acc_ray.core.grants import RANKS
 
     names = [name for each in given or () for name in each.replace(",", " ").split()]
     ranks, roles = [name for name in names if name.lower() in RANKS], [n for n in names if n.lower() not in RANKS]
-    known = {*_team().roles(), *Project.load().startable_roles(), *Project.load().role_names()} if roles else ()
+    known = (
+        {*journal_handle().roles(), *Project.load().startable_roles(), *Project.load().role_names()} if roles else ()
+    )
     for name in (name for name in roles if name not in known):
         raise BadInput(f"{name!r} is neither a rank nor a role. {suggest(name, [*RANKS, *known])}")
     return ranks or ["requester"], [*roles, *(only or ())]
 
 
-def _seconds(span: str) -> float:
+def seconds_in(span: str) -> float:
     units = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "": 1}
     if not re.fullmatch(r"(\d{1,9}(\.\d+)?[smhd])+|\d{1,9}", span := span.lower()):
         raise BadInput(f"{span!r:.40} is no span of time. Write it like 90s, 15m, 12h or 30d.")

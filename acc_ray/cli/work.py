@@ -72,7 +72,7 @@ def run(
     def work(team: "acc.Collective") -> int:
         states = {agent.state for agent in team.agents() if agent.role == role}
         if role in team.roles() and not states:
-            raise BadInput(f"Role {role!r} has no agents. Raise its replicas, then run `acc up`.")
+            raise BadInput(team._channel.role(role).why_idle)
         if states == {"isolated"}:
             note(f"Every agent of {role} is isolated, so this waits for `acc agent isolate --lift`.")
         task = team.submit(role, text, id=task_id, session=session, images=images, task_type=task_type, **options)

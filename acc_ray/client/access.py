@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from acc_ray.client.channel import Channel, operator_name
+from acc_ray.client.grants import Grants, new_grant_id
 from acc_ray.core import events as ev
-from acc_ray.core.access import RANKS, TOKEN_PREFIX, Caller, capability, token_digest
+from acc_ray.core.access import TOKEN_PREFIX, Caller, capability, token_digest
 from acc_ray.core.control import Control
 from acc_ray.core.display import clock
-from acc_ray.core.errors import BadInput, NotFound, suggest
+from acc_ray.core.errors import BadInput, suggest
+from acc_ray.core.grants import RANKS, is_in_force
 from acc_ray.core.roles import EVERY_ROLE
 from acc_ray.core.values import checked_name, checked_seconds
 from acc_ray.governance.changes import change
@@ -78,12 +80,7 @@ class Access:
 
     def revoke(self, holder_or_id: str, *, by: str | None = None) -> int:
         """Returns the number of grants that it ended."""
-        grants = self.list()
-        if not (ids := [grant.id for grant in grants if holder_or_id in (grant.holder, grant.id)]):
-            raise NotFound(f"{holder_or_id!r} has no grant. {suggest(holder_or_id, {g.holder for g in grants})}")
-        who = operator_name(by)
-        change(self._channel.journal, lambda c: [replace(c.grants[id], capabilities=(), by=who) for id in ids])
-        return len(ids)
+        return Grants(self._channel).revoke(holder_or_id, by=by)
 
     def bearer(self, token: str) -> Caller | None:
         grants = self._grants().get(token_digest(token), [])
@@ -98,7 +95,7 @@ class Access:
         """Those in force."""
         return [
             Grant(g.id, g.holder, "token" if g.token else "admission", c.ranks, c.roles, g.untrusted, until, g.by)
-            for g in self._channel.control().grants.values()
+            for g in _of_the_gateway(self._channel.control())
             if (c := Caller.of(g.holder, [g], time.time())) and (until := clock(g.expires_at))
         ]
 
@@ -106,9 +103,8 @@ class Access:
         """By a token's digest, or by the principal that is admitted."""
         if (control := self._channel.control()).version != self._version:
             held = defaultdict(list)
-            for grant in control.grants.values():
-                if grant.capabilities and control.is_arbiters(grant):
-                    held[grant.token or grant.holder].append(grant)
+            for grant in _of_the_gateway(control):
+                held[grant.token or grant.holder].append(grant)
             self._version, self._held = control.version, {**held}
         return self._held
 
@@ -123,15 +119,20 @@ class Access:
             raise BadInput("Only a requester or a reviewer can be kept to some roles. Make two grants.")
         uris = tuple(capability(name, role) for name in ranks for role in named or [EVERY_ROLE])
         until = time.time() + checked_seconds("expires_in", seconds)
-        grant = ev.GrantSigned(f"g-{secrets.token_hex(6)}", holder, uris, until, operator_name(by), token, untrusted)
+        grant = ev.GrantSigned(new_grant_id(), holder, uris, until, operator_name(by), token, untrusted)
 
         def events(control: Control) -> Sequence[ev.Event]:
             for role in named:
                 check_role(control, role)
-            earlier = (g.id for g in control.grants.values() if g.holder == holder and not token)  # which it replaces
+            earlier = (g.id for g in _of_the_gateway(control) if g.holder == holder and not token)  # which it replaces
             return [replace(grant, id=next(earlier, grant.id))]
 
         change(self._channel.journal, events)
+
+
+def _of_the_gateway(control: Control) -> list[ev.GrantSigned]:
+    held = (grant for grant in control.grants.values() if is_in_force(control, grant, time.time()))
+    return [grant for grant in held if grant.capabilities[0].startswith("gateway:")]
 
 
 def check_role(control: Control, role: str) -> None:

@@ -176,7 +176,7 @@ class Channel:
         """The task once it has ended or needs a person."""
         role = self.role(submission.request.role)
         if not role.replicas:
-            raise NotRunning(f"Role {role.name!r} has no agents. Raise its replicas, or queue work with submit.")
+            raise NotRunning(f"{role.why_idle} Or queue work with submit.")
         if role.levels and not role.working_ids:
             raise NotRunning(
                 f"Every agent of {role.name!r} is isolated. See `acc agent list`, or queue work with submit."

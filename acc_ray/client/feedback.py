@@ -9,7 +9,9 @@ from typing import Any
 from acc_ray.client.channel import Channel, operator_name
 from acc_ray.core import events as ev
 from acc_ray.core.errors import BadInput, NotFound, suggest
+from acc_ray.core.task import apply
 from acc_ray.core.values import Json, JsonObject, as_text, checked_input, is_blank, parse_json
+from acc_ray.drive.standing import outcomes_of, score_of
 from acc_ray.governance.secrets import mask, mask_json
 from acc_ray.journal.commit import Write
 from acc_ray.journal.schema import chunks
@@ -23,6 +25,7 @@ _TRUTHS = dict.fromkeys(["true", "yes", "y", "1", "good"], True) | dict.fromkeys
 def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None) -> int:
     """All are checked before any is stored. One that repeats a task's present verdict is left out."""
     who, journal, writes = operator_name(by), channel.journal, []
+    outcomes: dict[str, list[ev.Event]] = {}  # of the genomes that advised each task
     checkers = cache(lambda role: _checker(channel.role(role).output))
     for some in chunks([*map(_checked_keys, verdicts)]):
         tasks = {task.id: task for task in journal.tasks([verdict["task_id"] for verdict in some])}
@@ -46,9 +49,12 @@ def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None
             event = ev.FeedbackGiven(bool(good), who, corrected, output if corrected else None, comment)
             if event != task.feedback:
                 writes.append(Write(task.id, [event]))
+                outcomes[task.id] = outcomes_of(apply(task, event), score_of(task))
     for group in chunks(writes):
         if refusal := next(filter(None, journal.commit(channel.key, group, patient=False).refusals), None):
             raise refusal
+    if scored := [event for events in outcomes.values() for event in events]:
+        journal.write(channel.key, Write(None, scored))
     return len(writes)
 
 

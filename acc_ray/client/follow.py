@@ -159,6 +159,18 @@ def gist(event: ev.Event) -> str:
             return event.unavailable or f"{len(event.hits)} memories{', as an audit' * bool(event.audit_rate)}"
         case ev.ReflexAnswered(text=text) | ev.Remembered(text=text) | ev.NoteSigned(text=text):
             return text
+        case ev.Advised(entries=entries) | ev.GenomesRemoved(entries=entries):
+            return f"the entries {', '.join(map(str, entries)) or 'none'}"
+        case ev.HealingBegan():
+            return f"{len(event.entries)} repairs, after {event.reason}"
+        case ev.GenomeStored():
+            return f"{event.manifest['id']}@{event.manifest['version']} in {event.tier} {event.owner}".strip()
+        case ev.GenomesUsed():
+            return f"{len(event.hashes)} scored {event.score:g} in {event.by}"
+        case ev.DriveChanged():
+            return f"{event.count} {event.what} by {event.by}"
+        case ev.PackInstalled():
+            return f"{event.name}@{event.version}, by {event.by}"
         case ev.ReflexSigned():
             return f"{event.role}: {event.reason}"
         case ev.FeedbackGiven():

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from acc_ray.client import agents
 from acc_ray.client.channel import Channel
+from acc_ray.client.grants import Grants
 from acc_ray.client.setpoints import LiveRole
 from acc_ray.config.project import StrPath
 from acc_ray.core.rules import Rule
@@ -17,7 +19,10 @@ from acc_ray.journal.verify import Verification, verify
 
 if TYPE_CHECKING:
     from acc_ray.client.compliance import Scan
+    from acc_ray.client.drive import Drive
+    from acc_ray.client.packs import Packs
     from acc_ray.client.policy import Explanation
+    from acc_ray.client.quarantine import Quarantine
     from acc_ray.client.versions import Version
     from acc_ray.governance.replay import Replay
 
@@ -33,6 +38,28 @@ class Governing:
 
     def agent(self, id: str) -> agents.AgentHandle:
         return agents.AgentHandle(self._channel, id)
+
+    @cached_property
+    def drive(self) -> "Drive":
+        from acc_ray.client.drive import Drive
+
+        return Drive(self._channel)
+
+    @property
+    def quarantine(self) -> "Quarantine":
+        from acc_ray.client.quarantine import Quarantine
+
+        return Quarantine(self._channel)
+
+    @property
+    def packs(self) -> "Packs":
+        from acc_ray.client.packs import Packs
+
+        return Packs(self._channel)
+
+    @property
+    def grants(self) -> Grants:
+        return Grants(self._channel)
 
     def history(self, role: str) -> list["Version"]:
         from acc_ray.client import versions

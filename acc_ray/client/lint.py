@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from acc_ray.client.setup import default_roles, pin_all, signed_roles
+from acc_ray.client.setup import default_roles, pin_all, signed_roles, with_packs
 from acc_ray.config.project import Project
 from acc_ray.core.errors import AccError
 from acc_ray.core.roles import PinnedRole, Role
@@ -36,7 +36,11 @@ def pin_each(project: Project, home: Home, names: Sequence[str], policy: Policy)
         declared += project.named_by(declared, signed_roles(home))
     for role in declared:
         try:
-            (pinned,) = pin_all(home, [project.completed(role)], project.model(), PortableCode(), project, declared)
+            supply = project.supply()
+            whole = with_packs(
+                home, [project.completed(role)], supply, project.settings.required_packages * bool(role.pack)
+            )[0]
+            pinned = pin_all(home, whole, project.model(), PortableCode(), project, declared, bool(supply.catalogs))[0]
             check_patterns(policy, pinned)
             found[role.name] = pinned
         except AccError as error:

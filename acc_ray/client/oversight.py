@@ -10,6 +10,7 @@ from acc_ray.core.display import Displayed, Table, clock
 from acc_ray.core.errors import BadInput, Refused
 from acc_ray.core.keys import OPERATOR
 from acc_ray.core.values import JsonObject
+from acc_ray.governance import proposals
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.journal.schema import DecisionRow
@@ -78,9 +79,22 @@ def answer(channel: Channel, decision: "str | Decision", choice: str, reason: st
         how = "approve or reject it" if row.type != "in_doubt" else "resolve it with retry, done or fail"
         raise BadInput(f"Decision {row.id} is of kind {row.type}: {how}.")
     unsigned = ev.DecisionAnswered(row.id, allowed, operator_name(by), operator_reason(channel.journal, reason))
-    digest = asked_digest(row.task, _asked(channel.journal, row))
-    signed = sign_answer(channel.journal.key(OPERATOR), channel.journal.control(), digest, unsigned)
-    channel.journal.write(channel.key, Write(row.task, [signed]))
+    asked, journal = _asked(channel.journal, row), channel.journal
+    signed = sign_answer(journal.key(OPERATOR), journal.control(), asked_digest(row.task, asked), unsigned)
+    if not (row.type == "proposal" and asked.tool in proposals.OF_THE_DRIVE):
+        journal.write(channel.key, Write(row.task, [signed]))
+        return row.task
+    from acc_ray.runtime import installing
+
+    if allowed == "approved":
+        if (parked := journal.task(row.task).parked) and parked.reason == proposals.HELD:
+            raise Refused(f"{parked.detail} To approve it, run `acc quarantine hold {row.id} --release` first.")
+        installing.check(journal, asked, signed.reason)
+    journal.write(channel.key, Write(row.task, [signed]))
+    proposals.carry_out(journal, installing.carry_out, row.task)  # at once, and with no arbiter too
+    if (ended := journal.task(row.task).ended) and ended.state == "failed":
+        raise Refused(f"It was approved, and could not be carried out. {ended.detail}")
+    channel.forget_roles()
     return row.task
 
 

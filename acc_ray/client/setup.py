@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from acc_ray.bridge.server import find_program
 from acc_ray.config.project import DEFAULT_ROLE, Project
 from acc_ray.config.storage import check_outlasts_job, job_folder
 from acc_ray.core import events as ev
+from acc_ray.core.catalogs import Supply
 from acc_ray.core.control import Control
 from acc_ray.core.errors import BadInput, ModelError, ToolError, check_installed
 from acc_ray.core.mcp import McpServer
@@ -55,6 +56,8 @@ class Wishes:
     bridge_enabled: bool | None = None
     telemetry: Telemetry = field(default_factory=Telemetry)
     is_shared: bool = False  # the cluster is not one that acc-ray starts, and so may have other nodes
+    supply: Supply | None = None
+    packs: Sequence[str] = ()  # that must be installed
 
 
 def make_setup(
@@ -65,7 +68,8 @@ def make_setup(
     from acc_ray.governance.wasm import Policy
     from acc_ray.models.embedded.files import prepare
 
-    pinned = pin_all(home, roles, model, store, project)
+    roles, installed, artifacts = with_packs(home, roles, wishes.supply, wishes.packs)
+    pinned = pin_all(home, roles, model, store, project, has_catalogs=bool(wishes.supply and wishes.supply.catalogs))
     roots = dict.fromkeys([role.name for role in pinned if role.code], import_roots())
     if project:
         project.check_storage(home, [(f"The workspace of {role.name!r}", role.workspace) for role in pinned])
@@ -90,9 +94,26 @@ def make_setup(
     if own_policy := rego.built(project.folder / rego.FOLDER) if project else None:
         rego.check_is_users(own_policy, home.path / "cache")
     definitions = [each.model_dump(mode="json") for each in pinned]
-    deployment = Deployment(definitions, roots, store.artifacts, settings, own_policy)
+    deployment = Deployment(definitions, roots, [*store.artifacts, *artifacts], settings, own_policy, packs=installed)
     classes = {role.name: found for role in roles if (found := output_class(role))}
     return Setup(name, home, deployment, classes, to_serve)
+
+
+def with_packs(
+    home: Home, roles: Sequence[Role], supply: Supply | None, required: Sequence[str] = ()
+) -> tuple[Sequence[Role], list[ev.PackInstalled], list[bytes]]:
+    """The roles with their packs' behaviour, and the events and artifacts of what has yet to be installed."""
+    if not (required or any(getattr(role, "pack", None) for role in listed(roles))):
+        return roles, [], []
+    from acc_ray.drive.packs.pack import wish_in
+    from acc_ray.runtime.installing import Installation
+
+    _check_declared(roles)
+    with closing(Journal.open(home)) if Journal.exists(home) else nullcontext() as journal:
+        found = Installation(journal, supply or Supply(""), [*map(wish_in, required)], declared=roles)
+    for note in found.notes if found.packs else ():
+        log.warning(note)
+    return found.roles, found.events("required_packages"), found.artifacts
 
 
 def _for_any_node(role: PinnedRole) -> PinnedRole:
@@ -124,21 +145,28 @@ def pin_all(
     store: CodeStore,
     project: Project | None,
     beside: Sequence[Role] = (),
+    has_catalogs: bool = False,
 ) -> list[PinnedRole]:
     if not (chain := chain_of(model)) or not all(isinstance(entry, Model) for entry in chain):
         raise BadInput(f'model takes acc.Model("openai_compat", model=..., base_url=...), not {model!r:.60}.')
+    _check_declared(roles)
+    signed = signed_roles(home)
+    purposes = {role.name: role.purpose for role in (*signed.values(), *beside, *roles)}
+    offers = _control(home).offers
+    pinner = Pinner(
+        store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes, offers, has_catalogs
+    )
+    pinned = [pinner.pin(role) for role in roles]
+    check_reach([*(signed | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())])
+    return pinned
+
+
+def _check_declared(roles: Sequence[Role]) -> None:
     for role in listed(roles):
         if not isinstance(role, Role):
             raise BadInput(f"roles takes a list of acc.Role, and {role!r:.60} is not one.")
         if sum(role.name == getattr(other, "name", None) for other in roles) > 1:
             raise BadInput(f"Two roles are called {role.name!r}. Rename one.")
-    signed = signed_roles(home)
-    purposes = {role.name: role.purpose for role in (*signed.values(), *beside, *roles)}
-    offers = _control(home).offers
-    pinner = Pinner(store, model, project.folder if project else Path.cwd(), partial(_offered, home), purposes, offers)
-    pinned = [pinner.pin(role) for role in roles]
-    check_reach([*(signed | {r.name: r for r in pinned}).values()], [home.path, *(project.files if project else ())])
-    return pinned
 
 
 def listed(roles: Sequence[Role | str]) -> Sequence[Role | str]:
@@ -209,7 +237,10 @@ def _settings(home: Home, policy: str, wishes: Wishes, needs_memory: bool) -> ev
         check_nats(nats)
     link = nats.model_dump(mode="json", exclude_defaults=True) if nats else None
     telemetry = _telemetry(home, control, wishes.telemetry).model_dump(mode="json", exclude_defaults=True) or None
-    return ev.Configured(policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut, telemetry)
+    supply = wishes.supply.model_dump(mode="json") if wishes.supply and wishes.supply.matters else None
+    return ev.Configured(
+        policy, wishes.headless, stored, rebuilds + wishes.rebuild_index, link, is_shut, telemetry, supply
+    )
 
 
 def _telemetry(home: Home, control: Control, wished: Telemetry) -> Telemetry:

@@ -90,7 +90,9 @@ def from_files(journal: Journal, names: Sequence[str], by: str | None = None) ->
     roles = [project.role(name) for name in names or project.role_names()]
     roles = [project.completed(role) for role in (*roles, *project.named_by(roles, control.roles))]
     was_bundled = any(bundle_in(signed.import_roots) for signed in control.roles.values())
-    wishes = Wishes(False, None, False, is_shared=holder.kind == "shared" if holder else was_bundled)
+    wishes = Wishes(
+        False, None, False, is_shared=holder.kind == "shared" if holder else was_bundled, supply=project.supply()
+    )
     setup = make_setup(control.name, journal.home, roles, project.model(), PortableCode(), wishes, project)
     return replace(setup.deployment, settings=None, policy=None, by=operator_name(by))
 

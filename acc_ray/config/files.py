@@ -43,8 +43,8 @@ def mapping_in(text: str, path: Path | str) -> JsonObject:
         ) from None
     if not isinstance(found, dict | None):
         raise BadInput(f"{path} must hold lines of `key: value`, not a {type(found).__name__}.")
-    _check_size(path, found)
-    return _without_blanks(found or {})
+    check_size(path, found)
+    return without_blanks(found or {})
 
 
 def named_files(folder: Path, stem: str) -> dict[str, Path]:
@@ -79,16 +79,16 @@ def unused_in(spec: Spec, given: JsonObject, prefix: str = "") -> Iterator[str]:
                 yield from unused_in(inner, inner_given, f"{prefix}{key}.")
 
 
-def _without_blanks(mapping: dict[Any, Any]) -> JsonObject:
+def without_blanks(mapping: dict[Any, Any]) -> JsonObject:
     """A key with nothing after it is as good as absent. Schemas and conditions may hold a real null."""
     return {
-        str(key): _without_blanks(value) if isinstance(value, dict) and key not in ("output", "outputSchema") else value
+        str(key): without_blanks(value) if isinstance(value, dict) and key not in ("output", "outputSchema") else value
         for key, value in mapping.items()
         if value is not None
     }
 
 
-def _check_size(path: Path | str, document: object) -> None:
+def check_size(path: Path | str, document: object) -> None:
     level, count = [document], 0
     for _ in range(64):
         inner: list[object] = []

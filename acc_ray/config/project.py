@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from acc_ray.config import catalogs
 from acc_ray.config.environment import overrides, unused_variables
 from acc_ray.config.files import merged, read_mapping, unused_in
 from acc_ray.config.gateway import Gateway
@@ -17,9 +18,10 @@ from acc_ray.config.registry import REGISTRY_NAME, Registry
 from acc_ray.config.role_files import load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
 from acc_ray.config.storage import check_outlasts_job, check_outlasts_pod
+from acc_ray.core.catalogs import Supply
 from acc_ray.core.errors import BadInput, near
 from acc_ray.core.memories import Index
-from acc_ray.core.models import Model
+from acc_ray.core.models import Model, chain_of
 from acc_ray.core.peers import SETTINGS_FILE, Nats
 from acc_ray.core.roles import Role
 from acc_ray.core.spec import Spec
@@ -82,6 +84,7 @@ class Project:
             self.folder / REGISTRY_NAME,
             self.folder / "roles",
             self.folder / "policy",
+            self.folder / catalogs.FOLDER / catalogs.NAME,
             self.mcps.folder,
             *keys,
         ]
@@ -151,6 +154,12 @@ class Project:
         if model.backend == "embedded" and model.model and (self.folder / model.model).is_dir():
             return model.but(model=str(self.folder / model.model))
         return model
+
+    def supply(self, model: object = None) -> Supply:
+        """Packs' roles run on that model, or else on the project's."""
+        models = [each for each in chain_of(model or self.model()) if isinstance(each, Model)]
+        found, redacts = catalogs.catalogs_for(self.folder), self.settings.compliance.hipaa_mode
+        return Supply(str(self.folder), models=models, catalogs=found, redacts=redacts)
 
     def index(self) -> Index | None:
         """None if the settings say nothing of the memory's store or embedder."""
@@ -260,7 +269,11 @@ class Project:
             raise BadInput(f"Role {role.name!r}: {error}") from None
         if compliance.hipaa_mode and "output" not in role.pii.model_fields_set:
             role = role.but(pii=role.pii.but(output="redact"))
-        if compliance.oversight_timeout_s is None or "oversight_timeout_s" in role.setpoints.model_fields_set:
+        if (
+            compliance.oversight_timeout_s is None
+            or role.pack
+            or "oversight_timeout_s" in role.setpoints.model_fields_set
+        ):
             return role
         return role.but(setpoints=role.setpoints.but(oversight_timeout_s=compliance.oversight_timeout_s))
 
@@ -272,6 +285,5 @@ def _of_entries(entries: list[AgentEntry]) -> JsonObject:
     models = [entry.model for entry in entries for _ in range(1 if entry.replicas is None else entry.replicas)]
     if len({entry.purpose for entry in entries}) > 1:
         raise BadInput(f"The entries of {entries[0].role!r} under `agents` differ in purpose. Make them two roles.")
-    return {"replicas": len(models), "agent_models": models} | (
-        {"purpose": entries[0].purpose} if entries[0].purpose else {}
-    )
+    shared = {key: value for key in ("purpose", "pack") if (value := getattr(entries[0], key))}
+    return {"replicas": len(models), "agent_models": models} | shared

@@ -109,10 +109,13 @@ def load_role(name: str, folder: Path, over: JsonObject, servers: Collection[str
     """The role, from the project or else as shipped, and the keys in it that have no effect."""
     own = role_paths(folder)
     paths = role_paths(SHIPPED / "roles") | own
-    if name not in paths and not over.get("purpose") and over.get("replicas") != 0:
+    if over.get("pack"):
+        paths = own
+    elif name not in paths and not over.get("purpose") and over.get("replicas") != 0:
         raise NotFound(f"There is no {folder / name / 'role.yaml'}. {suggest(name, paths.keys() - {'_base'})}")
     base = _definition(own["_base"]) if "_base" in own else {}
-    given = merged(merged(base, _definition(paths[name]) if name in paths else {}), over)
+    given = merged(_definition(paths[name]) if name in paths else {}, over)
+    given = given if given.get("pack") else merged(base, given)
     try:
         if given.setdefault("name", name) != name:
             raise BadInput(f"a role takes its name from its folder, so it cannot be called {given['name']!r}.")
@@ -122,8 +125,26 @@ def load_role(name: str, folder: Path, over: JsonObject, servers: Collection[str
         raise BadInput(f"{paths.get(name, 'role_definition')}: {error}") from None
 
 
+def role_from_pack(name: str, given: JsonObject) -> tuple[Role, list[str], list[str]]:
+    """The role, the skills that it wants, and the keys that are unknown here. Its installer cannot mend those."""
+
+    def known(spec: type[Spec], fields: JsonObject) -> JsonObject:
+        return {key: value for key, value in fields.items() if key in spec.model_fields or key in spec.unused_keys}
+
+    kept = known(_RoleFile, given)
+    unknown = given.keys() - kept.keys()
+    if isinstance(overrides := kept.get("category_b_overrides"), dict):
+        kept["category_b_overrides"] = known(_Overrides, overrides)
+        unknown |= overrides.keys() - kept["category_b_overrides"].keys()
+    parsed = _RoleFile(name, **kept)
+    return parsed.to_role(()), [*parsed.allowed_skills], sorted(unknown)
+
+
 def _definition(path: Path) -> JsonObject:
-    found = read_mapping(path)
+    return definition_in(read_mapping(path), path)
+
+
+def definition_in(found: JsonObject, path: Path | str) -> JsonObject:
     inner = found.pop("role_definition", {})
     if not isinstance(inner, dict):
         raise BadInput(f"{path}: role_definition must hold lines of `key: value`.")

@@ -40,6 +40,7 @@ class AgentEntry(Spec):
     role: str
     replicas: Annotated[int | None, Field(ge=0, le=100)] = None
     purpose: str | None = None
+    pack: str | None = None
     model: ModelChoice = None
 
 
@@ -152,6 +153,7 @@ class Settings(ModelsFile):
     deploy_mode: Literal["standalone", "edge", "rhoai"] = "standalone"
     agent: AgentSection = Field(default_factory=AgentSection)
     agents: tuple[AgentEntry, ...] = ()
+    required_packages: tuple[str, ...] = ()
     role_definition: JsonObject = Field(default_factory=dict)  # laid over the role that `agent.role` names
     llm: Llm = Field(default_factory=Llm)
     compliance: Compliance = Field(default_factory=Compliance)

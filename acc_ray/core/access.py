@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
-from typing import Literal, get_args
 
 from acc_ray.core import events as ev
 from acc_ray.core.errors import Forbidden
+from acc_ray.core.grants import Rank, parse, wish_for
 from acc_ray.core.roles import EVERY_ROLE
 
-Rank = Literal["requester", "reviewer", "reporter", "monitor", "operator"]
-RANKS: tuple[Rank, ...] = get_args(Rank)
 TOKEN_PREFIX = "acc_"
 
 
@@ -53,7 +51,7 @@ class Caller:
         """With no role named: for any."""
         if role is None:
             return self.is_operator or rank in self.ranks
-        return self.is_operator or not self.capabilities.isdisjoint(capability(rank, r) for r in (role, EVERY_ROLE))
+        return any(parse(uri).covers(wish_for("gateway", rank, "role", role)) for uri in self.capabilities)
 
     def need(self, rank: Rank) -> None:
         if not self.may(rank):

@@ -8,6 +8,7 @@ from typing import TypeVar, assert_never
 import msgspec
 
 from acc_ray.core import events as ev
+from acc_ray.core.catalogs import Supply
 from acc_ray.core.errors import BadInput, JournalDamaged, NotFound, suggest
 from acc_ray.core.hooks import Hook
 from acc_ray.core.keys import ARBITER, Key, is_signed
@@ -22,7 +23,8 @@ from acc_ray.core.values import JsonObject, digest_of
 
 Pattern = ev.NoteSigned | ev.ReflexSigned
 Door = ev.GrantSigned | ev.HookSigned
-Signed = Pattern | Door | ev.SetpointsSigned | ev.RuleSigned | ev.PolicySigned | ev.EvidenceSigned | ev.AgentMoved
+Governing = ev.SetpointsSigned | ev.RuleSigned | ev.PolicySigned | ev.EvidenceSigned | ev.AgentMoved
+Signed = Pattern | Door | Governing | ev.GenomeStored
 _S = TypeVar("_S", bound=Signed)
 _is_signed = lru_cache(1024)(is_signed)  # the same few are checked for task after task
 
@@ -57,6 +59,7 @@ def subject_of(event: ev.ControlEvent) -> str:
             | ev.PeerJoined(card=ev.Card(name=name))
             | ev.PeerRemoved(name=name)
             | ev.LinkChanged(name=name)
+            | ev.PackInstalled(name=name)
         ):
             return f"{event.kind}/{name}"
         case ev.RuleSigned():
@@ -88,6 +91,7 @@ class Control:
     redeemed: dict[str, str] = field(default_factory=dict)
     revoked: dict[str, ev.Card | None] = field(default_factory=dict)
     links: dict[str, ev.LinkChanged] = field(default_factory=dict)
+    packs: dict[str, ev.PackInstalled] = field(default_factory=dict)
     settings: ev.Configured | None = None
     stop: ev.StopChanged | None = None  # set while STOP ALL is in force
     seqs: dict[str, int] = field(default_factory=dict)  # by subject
@@ -143,11 +147,19 @@ class Control:
                 self.hosts.pop(name, None)
             case ev.LinkChanged():
                 self.links[event.name] = event
+            case ev.PackInstalled():
+                self.packs[event.name] = event
             case ev.Configured():
                 self.settings = event
             case ev.StopChanged():
                 self.stop = event if event.stopped else None
-            case ev.AgentStarted() | ev.CheckpointRestored() | ev.CheckpointsPruned() | ev.Forgotten():
+            case (
+                ev.AgentStarted()
+                | ev.CheckpointRestored()
+                | ev.CheckpointsPruned()
+                | ev.Forgotten()
+                | ev.DriveChanged()
+            ):
                 pass
             case _:
                 assert_never(event)
@@ -262,6 +274,14 @@ class Control:
     @property
     def nats(self) -> Nats | None:
         return Nats(**self.settings.nats) if self.settings and self.settings.nats else None
+
+    @property
+    def supply(self) -> Supply | None:
+        return Supply(**self.settings.supply) if self.settings and self.settings.supply else None
+
+    @property
+    def has_genomes(self) -> bool:
+        return "drive.changed" in self.seqs
 
     @cached_property
     def telemetry(self) -> Telemetry:

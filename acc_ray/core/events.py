@@ -65,6 +65,7 @@ class Configured(_Event, frozen=True, tag="collective.configured"):
     nats: JsonObject | None = None
     bridge_shut: bool = False
     telemetry: JsonObject | None = None
+    supply: JsonObject | None = None  # of packs
 
 
 class RoleSigned(_Event, frozen=True, tag="role.signed"):
@@ -119,6 +120,7 @@ class GrantSigned(_Event, frozen=True, tag="grant.signed"):
     by: str
     token: str = ""  # the digest of its bearer's secret. Without one, an issuer or a proxy says who the holder is.
     untrusted: bool = False
+    parent: str = ""  # the grant that it was narrowed from
     signature: bytes = b""
 
 
@@ -236,6 +238,64 @@ class Forgotten(_Event, frozen=True, tag="memory.forgotten"):
     reason: str = ""
 
 
+class PackInstalled(_Event, frozen=True, tag="pack.installed"):
+    name: str
+    version: str
+    artifact: str
+    signer: str  # empty: a person let it in unsigned
+    by: str
+
+
+class DriveChanged(_Event, frozen=True, tag="drive.changed"):
+    """It ends each commit that stores or removes genomes."""
+
+    what: str
+    count: int
+    by: str
+
+
+# The drive's, which belong to no task.
+
+
+class GenomeStored(_Event, frozen=True, tag="genome.stored"):
+    """It can be erased. Its content is the artifact with that hash."""
+
+    tier: str
+    owner: str
+    hash: str
+    manifest: JsonObject
+    provenance: JsonObject
+    about: str
+    advice: str
+    by: str
+    principal: str | None = None  # None: it advises everyone's tasks
+    cites: tuple[str, ...] = ()
+    source: str = ""
+    signature: bytes = b""
+
+    @property
+    def artifact(self) -> str:
+        return self.hash.removeprefix("sha256:")
+
+
+class GenomesRemoved(_Event, frozen=True, tag="genomes.removed"):
+    entries: tuple[int, ...]
+    hostile: str = ""  # a content hash that is refused from here on
+
+
+class GenomesUsed(_Event, frozen=True, tag="genomes.used"):
+    hashes: tuple[str, ...]
+    score: float
+    by: str  # a task, or a harness
+    replaces: float | None = None  # the score that the same task gave before
+
+
+class SnapshotMarked(_Event, frozen=True, tag="snapshot.marked"):
+    by: str
+    pinned: bool = False
+    snapshot: int = 0  # none: this event is a new one
+
+
 # Of no task, and changing nothing.
 
 
@@ -306,6 +366,19 @@ class Recalled(_Event, frozen=True, tag="memory.recalled"):
     behaviour: str = ""  # of a role with reflexes
     guess: str = ""  # its reflex's answer, as JSON
     audit_rate: float = 0  # if set, the model answers all the same
+
+
+class Advised(_Event, frozen=True, tag="drive.advised"):
+    entries: tuple[int, ...]
+    hashes: tuple[str, ...]
+
+
+class HealingBegan(_Event, frozen=True, tag="task.healing"):
+    """It stands in the place of a failure, which has the reason and the detail."""
+
+    entries: tuple[int, ...]  # the genome of each repair
+    reason: str
+    detail: str
 
 
 class ReflexAnswered(_Event, frozen=True, tag="reflex.answered"):
@@ -503,11 +576,15 @@ ControlEvent = (
     | CheckpointsPruned
     | ReflexSigned
     | Forgotten
+    | PackInstalled
+    | DriveChanged
 )
 TaskEvent = (
     TaskAccepted
     | TaskClaimed
     | Recalled
+    | Advised
+    | HealingBegan
     | ReflexAnswered
     | ModelStreamed
     | ModelReplied
@@ -533,7 +610,8 @@ TaskEvent = (
     | TaskRetried
 )
 MemoryEvent = Remembered | NoteSigned
-Event = ControlEvent | MemoryEvent | Reported | EnvelopeRefused | TaskEvent
+DriveEvent = GenomeStored | GenomesRemoved | GenomesUsed | SnapshotMarked
+Event = ControlEvent | MemoryEvent | DriveEvent | Reported | EnvelopeRefused | TaskEvent
 
 KINDS = {event: str(event.__struct_config__.tag) for event in get_args(Event)}
 encode_event = msgspec.json.Encoder().encode

@@ -21,6 +21,7 @@ Topic = Literal[
     "task.cancelled",
     "stop.changed",
     "agent.moved",
+    "drive.changed",
 ]
 TOPICS = get_args(Topic)
 TOLERANCE = 300  # seconds between a signature's time and ours

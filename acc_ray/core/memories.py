@@ -13,7 +13,7 @@ from acc_ray.core.values import as_text
 MEMORY = "memory"  # the actor
 VIA_MEMORY = "memory of "  # before a label of taint
 MAX_ABOUT_CHARS = 2000
-Kind = Literal["episode", "text", "note", "document"]
+Kind = Literal["episode", "text", "note", "document", "genome"]
 
 
 class Index(Spec):

@@ -155,6 +155,7 @@ class Request(Value, frozen=True):
     patience: float | None = None  # and seconds from the peer's acceptance until its parent gives up
     frame: Frame | None = None
     folder: str = ""  # that the steps of an outside scheduler's run share
+    genomes: tuple[int, ...] | None = None  # of a repair or a trial: it is shown these entries, and no others
 
     @property
     def output(self) -> JsonObject | None:

@@ -11,8 +11,8 @@ from acc_ray.core.history import WHOLE_TURNS, digest
 from acc_ray.core.images import Image
 from acc_ray.core.memories import Memory
 from acc_ray.core.models import Model
-from acc_ray.core.proposals import PROPOSING
-from acc_ray.core.roles import PinnedRole, ToolSpec
+from acc_ray.core.proposals import INFUSING, PROPOSING
+from acc_ray.core.roles import INFUSE, PinnedRole, ToolSpec
 from acc_ray.core.task import CallState, TaskState
 from acc_ray.core.values import JsonObject, as_text
 
@@ -68,7 +68,7 @@ class Backend(Protocol):
 def system_text(role: PinnedRole) -> str:
     parts = [role.purpose, role.instructions]
     if role.proposes:
-        parts.append(PROPOSING.format(", ".join(role.peers)))
+        parts += [PROPOSING.format(", ".join(role.peers)), INFUSING * (INFUSE in role.tool_named)]
     if role.output:
         parts.append(_AS_JSON + as_text(role.output))
     return "\n\n".join(part.strip() for part in parts if part.strip())

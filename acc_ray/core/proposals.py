@@ -3,7 +3,7 @@
 import re
 
 from acc_ray.core.errors import ToolError
-from acc_ray.core.roles import SPAWN, UPDATE, PinnedRole
+from acc_ray.core.roles import INFUSE, SPAWN, UPDATE, PinnedRole
 from acc_ray.core.values import JsonObject
 
 AMENDABLE = ("replicas", "purpose", "instructions")
@@ -11,12 +11,15 @@ PROPOSING = (
     "Only if you are asked to change the team, write [PROPOSE_SPAWN:role::why] for one more agent, or "
     "[PROPOSE_ROLE_UPDATE:role:instructions=new text:why]. A person then decides. The roles are: {}."
 )
+INFUSING = "If the team lacks a role that a pack has, write [PROPOSE_INFUSE:@scope/pack:why]."
 
 
 def proposal_in(marker: str, role: str, words: str) -> tuple[str, JsonObject]:
     """The tool and the arguments that one of ACC's markers stands for."""
     if marker == "PROPOSE_SPAWN":
         return SPAWN, {"role": role, "reason": words.split(":", 1)[-1].strip()}
+    if marker == "PROPOSE_INFUSE":
+        return INFUSE, {"pack": role.strip(), "reason": words.strip()}
     changes, reason, *_ = *re.split(r":(?![ /\d])", words, maxsplit=1), ""  # other colons belong to the text
     pairs = (change.partition("=") for change in re.split(r";(?= *\w+=)", changes) if change.strip())
     return UPDATE, {"role": role, "reason": reason.strip()} | {key.strip(): text.strip() for key, _, text in pairs}

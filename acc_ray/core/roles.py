@@ -23,7 +23,8 @@ DEFAULT_AGREEMENT = 0.97
 MAX_REPLICAS = 100
 BENCHED = 9  # among `levels`: the agent takes no work
 RUN_PLAN = "run_plan"
-SPAWN, UPDATE = PROPOSALS = ("propose_spawn", "propose_role_update")
+SPAWN, UPDATE, INFUSE = PROPOSALS = ("propose_spawn", "propose_role_update", "propose_infuse")
+PACK_NAME = r"@[a-z0-9][a-z0-9-]*/[a-z0-9][a-z0-9_-]*"
 EVERY_ROLE, ANY_ROLE = "*", "auto"
 READ_RESULT = "read_result"  # the runtime's own tool, which pages through an oversized result
 
@@ -69,6 +70,8 @@ class Setpoints(Spec):
     max_repairs: Annotated[int, Field(ge=0, le=10)] = 2
     memory_top_k: Annotated[int, Field(ge=0, le=50)] = 5
     recall_tokens: Annotated[int, Field(ge=20, le=100_000)] = 600
+    genomes_top_k: Annotated[int, Field(ge=0, le=10)] = 2
+    max_healers: Annotated[int, Field(ge=0, le=3)] = 3
     max_repeats: Annotated[int, Field(ge=1, le=1000)] = 3
     max_hops: Annotated[int, Field(ge=1, le=16)] = 4
     peer_timeout_s: Annotated[float, Field(gt=0, le=10**8)] = 30
@@ -92,13 +95,14 @@ class Sandbox(Spec):
 
 
 class Code(Spec):
-    """A function or class by import path or as a pickled artifact, or a tool of an MCP server. Else a built-in."""
+    """A function or class by import path or as a pickled artifact, an MCP server's tool or a skill. Else a built-in."""
 
     digest: str
     path: str | None = None
     artifact: str | None = None
     server: str | None = None
     remote: str | None = None  # the server's name for the tool
+    is_skill: bool = False  # of a pack. The digest is then that of its program, an artifact.
 
     @property
     def is_users(self) -> bool:
@@ -137,7 +141,7 @@ class ToolSpec(Spec):
 
     @property
     def is_builtin(self) -> bool:
-        return self.code is not None and not (self.code.is_users or self.code.server)
+        return self.code is not None and not (self.code.is_users or self.code.server or self.code.is_skill)
 
     def place(self, args: JsonObject) -> Place:
         """Where a call with these arguments goes."""
@@ -174,6 +178,8 @@ class _Behaviour(Spec):
     reviewer: str | None = None
     max_iterations: Annotated[int, Field(ge=1, le=20)] = 3
     proposes: bool = False
+    pack: Annotated[str | None, Field(pattern=f"^{PACK_NAME}$")] = None  # that its behaviour comes from
+    awaited: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 0  # the replicas of a dormant role, once its pack is there
     tuned: bool = False
     pinned: Annotated[Sequence[str], NAMES] = ()  # setpoints that the tuner leaves alone
     replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 1
@@ -249,6 +255,13 @@ class PinnedRole(_Behaviour):
         return self.replicas > 0 and (
             self.memory or any(t.is_builtin and t.name.startswith("doc_") for t in self.tools)
         )
+
+    @property
+    def why_idle(self) -> str:
+        """For a role with no replicas."""
+        if self.awaited:
+            return f"Role {self.name!r} is dormant. Run `acc pkg install {self.pack}`."
+        return f"Role {self.name!r} has no agents. Raise its replicas, and start it again."
 
     @cached_property
     def tool_named(self) -> dict[str, ToolSpec]:

@@ -46,17 +46,23 @@ class Conduct(Value, frozen=True):
     """Run a plan's steps, or the next run of a schedule or an objective."""
 
 
+class Heal(Value, frozen=True):
+    pass
+
+
 class Deliver(Value, frozen=True):
     text: str
     warning: str = ""
 
 
-Step = CallModel | RunCalls | RaiseDoubt | AwaitChildren | Conduct | Deliver | Write
+Step = CallModel | RunCalls | RaiseDoubt | AwaitChildren | Conduct | Heal | Deliver | Write
 
 
 def next_step(task: TaskState, role: PinnedRole, now: float) -> Step:
     if task.request.plan or task.request.standing:
         return Conduct()
+    if task.healing:
+        return Heal()
     if lapsed := _lapsed(task, now):
         return lapsed
     turn = task.turns[-1] if task.turns else None

@@ -62,6 +62,8 @@ class TaskState(Value, frozen=True):
     parked: ev.TaskParked | None = None
     ended: ev.TaskEnded | None = None
     recalled: ev.Recalled | None = None
+    advised: ev.Advised | None = None
+    healing: ev.HealingBegan | None = None
     feedback: ev.FeedbackGiven | None = None
     share: ev.Share | None = None
     retried_at: int = 0  # the number of its turns by then
@@ -120,7 +122,7 @@ class TaskState(Value, frozen=True):
     def may_use_reflex(self) -> bool:
         """Only where the embedder sees all that the model would."""
         request = self.request
-        has_more = request.session or request.images or request.require or request.frame
+        has_more = request.session or request.images or request.require or request.frame or request.genomes
         return not has_more and len(as_text(request.input)) <= 1000
 
     def hops(self, most: int) -> int:
@@ -167,6 +169,10 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, ended=event, owner=None, parked=None)
         case ev.Recalled():
             return replace(task, recalled=event, taint=joined(task.taint, event.taint))
+        case ev.Advised():
+            return replace(task, advised=event)
+        case ev.HealingBegan():
+            return replace(task, healing=event, streamed="")
         case ev.Gathered():
             return replace(_spend(task, event.usage), taint=joined(task.taint, event.taint))
         case ev.Reviewed():
@@ -214,7 +220,7 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, ended=None, share=more + cost(task.spent))
         case ev.TaskRetried():
             task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
-            task = replace(task, asked_attempt=event.attempt or task.asked_attempt)
+            task = replace(task, asked_attempt=event.attempt or task.asked_attempt, advised=None, healing=None)
             task = replace(task, retries=task.retries + 1, has_escalated=False, is_sent=False, accepted_by_peer=False)
             return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
         case ev.ModelFailedOver() | ev.CheckpointSaved():

@@ -15,7 +15,8 @@ _WRAPPING = re.compile(r"(?:[\s,;\[\]]|```(?:json)?|</?tool_call>|<\|python_tag\
 _MARKER = re.compile(r"\[(?:SKILL: *(?P<skill>[\w-]+)|MCP: *(?P<server>[\w-]+)\.(?P<tool>[\w./-]+)) *(?=[{\]])")
 _MAYBE_MARKER = re.compile(r"\[(?:SKILL|MCP|ROUTE|DELEGATE|PROPOSE_[A-Z_]+):|\[[A-Z_]{0,19}$|<[\w:]{0,40}$")
 _TEAM_MARKER = re.compile(
-    r"\[(ROUTE|DELEGATE|PROPOSE_ROUTE|PROPOSE_SPAWN|PROPOSE_ROLE_UPDATE): *([\w/-]+) *"
+    r"\[(ROUTE|DELEGATE|PROPOSE_ROUTE|PROPOSE_SPAWN|PROPOSE_ROLE_UPDATE|PROPOSE_INFUSE): *"
+    r"([\w/-]+|@[\w/-]+(?:@[\w.^~<>=*, -]{1,60})?) *"
     r"(?::((?:[^\[\]\n]|\[[^\[\]\n]{0,80}\]){0,4000}))?\]"
 )
 MAX_CALLS_PER_REPLY = 128

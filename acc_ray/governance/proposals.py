@@ -1,13 +1,14 @@
 """A proposal is a task of the arbiter's own, which waits on one decision and is then carried out."""
 
 import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from acc_ray.core import events as ev
 from acc_ray.core import ladder
 from acc_ray.core.control import Control
 from acc_ray.core.decisions import asked_digest, is_approved
-from acc_ray.core.errors import BadInput, Duplicate
+from acc_ray.core.errors import AccError, Duplicate, JournalError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.rules import Rule
 from acc_ray.core.task import TaskState
@@ -19,15 +20,27 @@ from acc_ray.journal.journal import Journal
 
 PROPOSER = "(arbiter)"  # the role of these tasks, which no real one can be called
 ADD_RULE, RETIRE_AGENT, NOTE_GAP = "add_rule", "retire_agent", "note_gap"
+ADMIT, PROMOTE, INSTALL = OF_THE_DRIVE = ("admit_genome", "promote_genome", "install_pack")
+HELD = "held"  # why one waits that nobody may approve for now
+CarryOut = Callable[[Journal, ev.DecisionRequested, ev.DecisionAnswered], None]
 
 
-def propose(journal: Journal, action: str, args: JsonObject, summary: str, identity: object) -> str:
+def decision_id(action: str, identity: object) -> str:
+    return f"d-{digest_of([action, identity])[:12]}"
+
+
+def propose(
+    journal: Journal, action: str, args: JsonObject, summary: str, identity: object, artifacts: Sequence[bytes] = ()
+) -> str:
     """Returns the decision's id. What has the same identity is proposed once only, whatever the answer was."""
-    name = digest_of([action, identity])[:12]
-    asked = ev.DecisionRequested(f"d-{name}", "proposal", action, action, args, "", summary)
-    events: list[ev.Event] = [ev.TaskAccepted(ev.Request(PROPOSER, action), ARBITER), asked]
+    asked = ev.DecisionRequested(decision_id(action, identity), "proposal", action, action, args, "", summary)
+    events: list[ev.Event] = [
+        ev.TaskAccepted(ev.Request(PROPOSER, action), ARBITER),
+        asked,
+        ev.TaskParked("approval", summary),
+    ]
     with suppress(Duplicate):
-        journal.write(journal.key(ARBITER), Write(f"proposal-{name}", [*events, ev.TaskParked("approval", summary)]))
+        journal.write(journal.key(ARBITER), Write(f"proposal{asked.id[1:]}", events, artifacts=artifacts))
     return asked.id
 
 
@@ -40,17 +53,19 @@ def withdraw_outdated(journal: Journal, control: Control) -> None:
             journal.commit(journal.key(ARBITER), cancellations(journal, journal.task_rows([row.task]), ARBITER))
 
 
-def carry_out(journal: Journal) -> None:
-    """Those that have been answered."""
-    for task in journal.tasks([row.id for row in journal.due(PROPOSER, time.time(), 100)]):
+def carry_out(journal: Journal, in_the_drive: CarryOut, only: str | None = None) -> None:
+    """Those that have been answered, or only that task."""
+    for task in journal.tasks([only] if only else [row.id for row in journal.due(PROPOSER, time.time(), 100)]):
         try:
-            ended = _ending(journal, task)
-        except BadInput as error:
+            ended = _ending(journal, task, in_the_drive)
+        except JournalError:
+            raise
+        except AccError as error:
             ended = ev.TaskEnded("failed", "outdated", str(error))
         journal.commit(journal.key(ARBITER), [Write(task.id, [ended])])
 
 
-def _ending(journal: Journal, task: TaskState) -> ev.TaskEnded:
+def _ending(journal: Journal, task: TaskState, in_the_drive: CarryOut) -> ev.TaskEnded:
     question = next(iter(task.questions.values()), None)
     if task.cancelled_by or question is None or (answer := question.answered) is None:
         return ev.TaskEnded("cancelled", "cancelled")
@@ -65,5 +80,5 @@ def _ending(journal: Journal, task: TaskState) -> ev.TaskEnded:
             return moving(journal, control, args["agent"], ladder.RETIRED, answer.by, answer.reason or asked.summary)
         return []
 
-    change(journal, events)
+    in_the_drive(journal, asked, answer) if asked.tool in OF_THE_DRIVE else change(journal, events)
     return ev.TaskEnded("completed", "done", output="Noted." if asked.tool == NOTE_GAP else "Approved and done.")

@@ -205,4 +205,8 @@ def action_of(role: PinnedRole, past: Past) -> Action | None:
     else:
         with suppress(ValueError):
             value = answer_in(task.turns[-1].text, role.output or task.request.output)
-    return plan_action(role, subject, value) if task.request.plan else text_action(role, "output", subject, value)
+    return (
+        plan_action(role, subject, value)
+        if task.request.plan or task.healing
+        else text_action(role, "output", subject, value)
+    )

@@ -57,6 +57,8 @@ def scores_in(journal: Journal) -> dict[str, Score]:
 
 def fault_in(task: TaskState) -> str | None:
     """A denial of what the user asked for is no fault of the agent's, unless it then tries again."""
+    if task.request.genomes is not None:  # a repair or a trial is expected to fail at times
+        return None
     reason = task.ended.reason if task.ended else ""
     calls = [state for turn in task.attempt for state in turn.calls]
     if reason == "loop" or any(state.status == "repeated" for state in calls):
@@ -71,7 +73,9 @@ def fault_in(task: TaskState) -> str | None:
         and not any(_is_asked_for(task, call) for call in denied)
     ):
         return STRAY
-    return "malformed replies" if reason in MALFORMED else None
+    return (
+        "malformed replies" if reason in MALFORMED and not task.request.output else None
+    )  # a caller's may be unmeetable
 
 
 def _is_asked_for(task: TaskState, call: ev.Call) -> bool:

@@ -6,8 +6,11 @@ from acc_ray.core import events as ev
 from acc_ray.journal.engine import Connection, Row
 from acc_ray.journal.schema import chunks, marks
 
-ERASABLE_ALONE = ("memory.remembered", "note.signed", "outside.reported")  # others go with their whole task
-_MAY_SHARE_ARTIFACTS = "SELECT body FROM events WHERE kind = 'task.accepted' AND {0} OR kind = 'tool.finished' AND {0}"
+ERASABLE_ALONE = ("memory.remembered", "note.signed", "outside.reported", "genome.stored")  # others go with their task
+_MAY_SHARE_ARTIFACTS = (
+    "SELECT body FROM events WHERE kind = 'task.accepted' AND {0} OR kind = 'tool.finished' AND {0} "
+    "OR kind = 'genome.stored' AND body IS NOT NULL"
+)
 
 
 def erase(db: Connection, forgotten: ev.Forgotten) -> None:
@@ -20,7 +23,9 @@ def erase(db: Connection, forgotten: ev.Forgotten) -> None:
         db.query(f"DELETE FROM tasks WHERE id {among}", ids)  # the commit writes their tombstones
     for seqs in chunks(forgotten.events):
         where = f"seq IN ({marks(len(seqs))}) AND kind IN ({marks(len(ERASABLE_ALONE))})"
-        db.query(f"UPDATE events SET salt = NULL, body = NULL WHERE {where}", [*seqs, *ERASABLE_ALONE])
+        values = [*seqs, *ERASABLE_ALONE]
+        artifacts.update(_artifacts(db.query(f"SELECT body FROM events WHERE {where} AND body IS NOT NULL", values)))
+        db.query(f"UPDATE events SET salt = NULL, body = NULL WHERE {where}", values)
     sharing = db.query(_MAY_SHARE_ARTIFACTS.format(db.BODY_HOLDS), [b'"images":', b'"artifact":']) if artifacts else ()
     for digest in artifacts.difference(_artifacts(sharing)):
         db.query("DELETE FROM artifacts WHERE digest = ?", [digest])
@@ -32,4 +37,6 @@ def _artifacts(bodies: Iterable[Row]) -> Iterator[str]:
             case ev.TaskAccepted(request=request):
                 yield from request.images
             case ev.ToolFinished(artifact=str(digest)) | ev.CheckpointSaved(file=ev.SavedFile(artifact=str(digest))):
+                yield digest
+            case ev.GenomeStored(artifact=digest):
                 yield digest

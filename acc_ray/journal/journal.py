@@ -232,8 +232,8 @@ class Journal:
         """The tasks that have no parent, the newest first. None stands for any."""
         given = {column: value for column, value in {"principal": principal, "session": session}.items() if value}
         where = "".join(f"{column} = ? AND " for column in given) + "role != ''"
-        rows = self._task_rows(f"{where} ORDER BY seq DESC LIMIT ?", [*given.values(), limit])
-        return [row for row in rows if not row.parent]
+        where += " AND parent IS NULL" * (self.head().format > 1)
+        return self._task_rows(f"{where} ORDER BY seq DESC LIMIT ?", [*given.values(), limit])
 
     def below(self, task_id: str, only_open: bool = False) -> list[TaskRow]:
         """Its descendants, each after its parent."""
@@ -401,6 +401,9 @@ class Journal:
         if not (rows := self.db.query("SELECT * FROM decisions WHERE id = ?", [decision_id])):
             raise NotFound(f"There is no decision {decision_id!r}. `acc oversight pending` lists the open ones.")
         return DecisionRow(*rows[0])
+
+    def has_decision(self, decision_id: str) -> bool:
+        return bool(self.db.query("SELECT 1 FROM decisions WHERE id = ?", [decision_id]))
 
     def proposals(self) -> list[DecisionRow]:
         return [DecisionRow(*row) for row in self.db.query("SELECT * FROM decisions WHERE type = 'proposal'")]

@@ -24,7 +24,9 @@ from acc_ray.journal.seals import Seal
 
 _ONLY_WRITERS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys([ev.Forgotten, ev.CheckpointsPruned], (OPERATOR, ARBITER)),
-    ev.CollectiveCreated: (ARBITER,),
+    **dict.fromkeys(
+        [ev.CollectiveCreated, ev.PackInstalled, ev.DriveChanged, ev.GenomesRemoved, ev.SnapshotMarked], (ARBITER,)
+    ),
     **dict.fromkeys([ev.KeyRegistered, ev.KeyRotated, ev.RoleSigned, ev.Configured, *get_args(Signed)], (ARBITER,)),
     **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], (OPERATOR,)),
     **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved, ev.Reported], (OPERATOR,)),
@@ -191,12 +193,17 @@ class _Audit:
                 for code in self.control.declared_role(event.name).code:
                     if code.artifact:
                         self.journal.artifact(code.artifact)
+                for tool in self.control.declared_role(event.name).tools:
+                    if tool.code and tool.code.is_skill:
+                        self.journal.artifact(tool.code.digest)
                 if bundle := bundle_in(event.import_roots):
                     self.journal.artifact(bundle)
             case _ if isinstance(event, Signed) and not self.control.is_arbiters(event):
                 raise _Bad(seq, "the arbiter did not sign it")
             case ev.ToolFinished(artifact=str(artifact)) | ev.PolicySigned(artifact=str(artifact)):
                 self.journal.artifact(artifact)
+            case ev.GenomeStored() | ev.PackInstalled():
+                self.journal.artifact(event.artifact)
             case ev.CheckpointSaved(file=file) | ev.CheckpointRestored(file=file) if file.artifact:
                 self.saved[seq] = file.artifact
             case ev.Forgotten():

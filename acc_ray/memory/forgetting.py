@@ -29,7 +29,7 @@ RETIRED_AT_ONCE = 5000
 class Forgetting(Displayed):
     tasks: list[str] = field(default_factory=list)  # that were asked for
     derived: list[str] = field(default_factory=list)  # that recalled or read those, and repeat them
-    memories: list[int] = field(default_factory=list)  # texts, parts of documents, notes and reports
+    memories: list[int] = field(default_factory=list)  # texts, parts of documents, notes, genomes and reports
     only_saw: list[str] = field(default_factory=list)  # were shown those, repeat nothing, and are kept
     still_open: list[str] = field(default_factory=list)  # and so not erased
 
@@ -120,6 +120,11 @@ class Search:
             for seq, task in sorted(self._tasks(related).values(), key=lambda each: each[0]):
                 self._judge_task(seq, task)
         self._judge_proposals()
+        for record in journal.reports(0, ["genome.stored"]):
+            if isinstance(genome := record.body, ev.GenomeStored) and (
+                record.seq in wanted.ids or wanted.covers(genome.principal, wanted.source == genome.source)
+            ):
+                self.found.memories.append(record.seq)
         for record in journal.reports():
             if isinstance(event := record.body, ev.Reported) and (
                 record.seq in wanted.ids or wanted.covers(event.principal, wanted.source == event.topic)
@@ -132,7 +137,7 @@ class Search:
             [row.task for row in self._journal.proposals() if row.task not in self._erased]
         ):
             args = [question.asked.args for question in task.questions.values()]
-            rules = [words_of(each["rule"].get("when", {})) for each in args if "evidence" in each]
+            rules = [words_of(each["rule"].get("when", {})) for each in args if "evidence" in each and "rule" in each]
             if any(self._erased.intersection(each.get("evidence", ())) for each in args) or self.quotes.stand_in(rules):
                 (self.found.derived if task.ended else self.found.still_open).append(task.id)
 
@@ -239,8 +244,12 @@ def erase(journal: Journal, key: Key, found: Forgetting, by: str, reason: str) -
     events = (*(row.seq for row in rows), *found.memories)
     journal.write(key, Write(None, [ev.Forgotten({row.id: row.state for row in rows}, events, by, reason)]))
     # Looked for only now, since until the tombstone more of them could be made.
-    tasks, notes = {row.id for row in rows}, journal.records(kinds=["note.signed"])
-    if citing := [r.seq for r in notes if isinstance(r.body, ev.NoteSigned) and not tasks.isdisjoint(r.body.cites)]:
+    tasks, made = {row.id for row in rows}, journal.reports(0, ["note.signed", "genome.stored"])
+    if citing := [
+        r.seq
+        for r in made
+        if isinstance(r.body, ev.NoteSigned | ev.GenomeStored) and not tasks.isdisjoint(r.body.cites)
+    ]:
         journal.write(key, Write(None, [ev.Forgotten({}, tuple(citing), by, reason)]))
     orphans: dict[int, str | None] = {}  # a restore saved what an erased task wrote
     for record in journal.checkpoints():

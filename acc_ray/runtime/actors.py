@@ -69,7 +69,7 @@ class ArbiterActor(_Shell):
         self._inner.adopt(patterns)
 
     async def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
-        return str(self._inner.amend(task_id, tool, args))
+        return str(await self._inner.amend(task_id, tool, args))
 
     async def drifted(self, scores: dict[str, Reading]) -> None:
         self._inner.drifted(scores)

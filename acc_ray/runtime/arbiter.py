@@ -14,7 +14,7 @@ from acc_ray.core.decisions import asked_digest, is_approved
 from acc_ray.core.errors import AccError, JournalDamaged, ToolError
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.proposals import amended
-from acc_ray.core.roles import SPAWN
+from acc_ray.core.roles import INFUSE, SPAWN
 from acc_ray.core.values import JsonObject
 from acc_ray.governance.changes import change, new_keys
 from acc_ray.governance.rogue import Reading
@@ -59,7 +59,7 @@ class Arbiter:
     def drifted(self, scores: dict[str, Reading]) -> None:
         self._governor.supervisor.drifted(scores)
 
-    def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
+    async def amend(self, task_id: str, tool: str, args: JsonObject) -> str:
         """Carry out a proposal, once, and only if the operator signed an approval of exactly this one."""
         task, control = self._journal.task(task_id), self._journal.control()
         running = (state.call for state in task.calls() if state.status == "intended")
@@ -69,6 +69,10 @@ class Arbiter:
         ]
         if not approved:
             raise ToolError("no person has approved this proposal.")
+        if tool == INFUSE:
+            from acc_ray.runtime.installing import infuse
+
+            return await asyncio.to_thread(infuse, self._journal, args["pack"], f"approval {approved[0]}")
         done = {getattr(record.body, "decision", "") for record in self._journal.records(kinds=["role.signed"])}
 
         def events(control: Control, decision: str) -> list[ev.Event]:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -28,6 +28,7 @@ from acc_ray.governance.gate import Gate, users_policy
 from acc_ray.governance.wasm import Policy
 from acc_ray.journal.commit import Write
 from acc_ray.journal.writer import Writer
+from acc_ray.runtime.chores import repeat
 from acc_ray.runtime.dispatch import Dispatcher
 from acc_ray.runtime.inbox import Inbox
 from acc_ray.runtime.intake import Intake, Notice, Submission
@@ -36,7 +37,10 @@ from acc_ray.runtime.outbox import Outbox
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.recall import Call
 
-TICK = 0.05
+if TYPE_CHECKING:
+    from acc_ray.runtime.sharing import Sharing
+
+TICK, SHARE_EVERY = 0.05, 0.25
 REFUSALS_EVERY = 10.0  # those of one kind are counted meanwhile, or anyone could fill the journal
 _decode_body, _decode_message = msgspec.json.Decoder(Body).decode, msgspec.json.Decoder(said.Message).decode
 log = logging.getLogger(__name__)
@@ -76,7 +80,9 @@ class Bridge:
             journal, self._writer, self._dispatcher, lambda name: self._warrant(name).role, self._refuse, self._admits
         )
         self._outbox = Outbox(journal, self._writer, self._warrant, self._host)
+        self._sharing: Sharing | None = None
         self._spawn(self._tick())
+        self._spawn(repeat("bridge", self._share, SHARE_EVERY))
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
         """As an agent's, since the bridge is the agent of every peer's roles."""
@@ -109,6 +115,10 @@ class Bridge:
         for response in (message for message in messages if isinstance(message, said.Response)):
             if self._host(sender) is contact:
                 self._outbox.take(sender, response)
+        if (gifts := [message for message in messages if isinstance(message, said.Gift)]) and self._peer(
+            sender
+        ) is contact:
+            self._shared().hear(sender, gifts)
 
     async def stop(self, drain: float) -> None:
         self._inbox.close()
@@ -157,6 +167,21 @@ class Bridge:
             except Exception:
                 log.exception("A pass of the bridge failed")
             await asyncio.sleep(min(max(TICK, 5 * (time.monotonic() - began)), 1))
+
+    async def _share(self) -> None:
+        if self._sharing or (self._control.has_genomes and self._control.grants):
+            await self._shared().look(self._control)
+
+    def _shared(self) -> "Sharing":
+        from acc_ray.runtime.sharing import Sharing
+
+        self._sharing = self._sharing or Sharing(self._journal, self._peer)
+        return self._sharing
+
+    def _peer(self, name: str) -> Contact | None:
+        """One that this collective has joined, or has invited."""
+        card = self._control.guests.get(name)
+        return self._host(name) or (self._contact(card) if card and self._control.grant_of(card) else None)
 
     def _refresh(self, version: int) -> None:
         if version > self._control.version:

@@ -51,7 +51,7 @@ async def see_through(desk: Desk, child: Submission) -> Result:
     """Until it has ended or needs a person, or unless it is waited for, has begun. One that cannot has failed."""
     try:
         if not (role := desk.role(child.request.role)).replicas:
-            raise BadInput(f"Role {role.name!r} has no agents. Raise its replicas.")
+            raise BadInput(role.why_idle)
         if child.request.images and "/" in role.name:
             raise BadInput("Images are not sent to a peer.")
         if child.wait:

@@ -80,6 +80,8 @@ class Courier:
                 kind, facts = f"task.{event.state}", {"reason": event.reason}
             case ev.StopChanged():
                 facts = {"stopped": event.stopped, "by": event.by}
+            case ev.DriveChanged():
+                facts = {"what": event.what, "count": event.count, "by": event.by}
             case ev.AgentMoved():
                 facts = {"agent": event.agent, "level": event.level, "by": event.by}
         for row in self._journal.task_rows([record.task_id]) if record.task_id and kind in self._hook.on else ():

@@ -1,6 +1,7 @@
 """What a start or an infusion asks for, and the writes that make it so."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -28,6 +29,7 @@ class Deployment:
     by: str = ""
     version: int | None = None  # of an update that is not from the files: the one that it must become
     overrides: bool = False  # an amendment or a rollback, though the files say nothing new
+    packs: Sequence[ev.PackInstalled] = ()
 
     def overriding(self) -> "Deployment":
         return dataclasses.replace(self, overrides=True)
@@ -51,6 +53,7 @@ class Deployment:
 
         def events(control: Control) -> list[ev.Event]:
             found: list[ev.Event] = [self.settings] if self.settings and self.settings != control.settings else []
+            found += [new for new in self.packs if getattr(control.packs.get(new.name), "artifact", "") != new.artifact]
             if self.policy and artifact_digest(self.policy) != (control.policy and control.policy.artifact):
                 found.append(ev.PolicySigned(artifact_digest(self.policy), self.by))
             for definition in self._changed(control):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import CodeUnavailable, JournalDamaged
@@ -31,6 +31,9 @@ from acc_ray.tools import oversized
 from acc_ray.tools.bundle import unpack
 from acc_ray.tools.code import Loader
 from acc_ray.tools.toolbox import Servers, Toolbox
+
+if TYPE_CHECKING:
+    from acc_ray.drive.holdings import Holdings
 
 COMMANDS_AT_ONCE = max(4, 2 * (os.cpu_count() or 1))
 MAX_TOOL_THREADS = 4096  # made on demand; a call that queued could time out before it began
@@ -85,7 +88,7 @@ class Desk:
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
         self.halted = False
         self.threads = ThreadPoolExecutor(MAX_TOOL_THREADS, "tool")
-        self._agent_id, self._role, self._outfit = agent_id, agent_id.rpartition("-")[0], outfit
+        self.agent_id, self._role, self._outfit = agent_id, agent_id.rpartition("-")[0], outfit
         self.command_slots = asyncio.Semaphore(COMMANDS_AT_ONCE)
         self.recaller = Recaller(journal, writer, outfit.call, lambda: self.kit.control)
         self._servers = Servers()
@@ -93,6 +96,7 @@ class Desk:
         self._backends: dict[Model, Backend] = {}
         self._model_calls: deque[float] = deque()
         self._pacing = asyncio.Lock()
+        self._holdings: Holdings | None = None
         self.kit = self._assemble(None)
 
     def refresh(self, control_version: int) -> None:
@@ -103,6 +107,15 @@ class Desk:
         if name not in self._roles:
             self._roles[name] = self.kit.control.role(name)
         return self._roles[name]
+
+    def holdings(self) -> "Holdings | None":
+        """None while the drive has never held anything, which then costs a task nothing."""
+        if not self.kit.control.has_genomes:
+            return None
+        from acc_ray.drive.holdings import Holdings
+
+        self._holdings = self._holdings or Holdings(self.journal)
+        return self._holdings.catch_up(self.kit.control)
 
     async def pace_model_call(self) -> None:
         """Wait, first come first served, until this agent's share of the role's rate allows one more."""
@@ -126,7 +139,7 @@ class Desk:
     def _assemble(self, old: Kit | None) -> Kit:
         control = self.journal.control()
         same_role = old and old.control.roles[self._role] == control.roles[self._role]
-        role = control.role_of(self._agent_id)
+        role = control.role_of(self.agent_id)
         same_role = old and same_role and old.role.setpoints.max_result_chars == role.setpoints.max_result_chars
         secrets.learn(named := control.secret_names())
         if self._outfit.owns_environment:  # before any of the role's code is imported
@@ -134,11 +147,11 @@ class Desk:
         loaded = old.loaded if old and same_role and isinstance(old.loaded, Toolbox) else self._load_code(control, role)
         if not control.settings or control.settings.policy != self._policy.digest:
             loaded = "This agent's constitution is not the one in the journal. Run `acc down`, then `acc up`."
-        chain = role.chain(self._agent_id)
+        chain = role.chain(self.agent_id)
         self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
         models = Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
-        gate = Gate(self._policy, role, control, self._agent_id, users_policy(self.journal, control))
-        return Kit(control, role, system_text(role), gate, models, loaded, self._agent_id in role.working_ids)
+        gate = Gate(self._policy, role, control, self.agent_id, users_policy(self.journal, control))
+        return Kit(control, role, system_text(role), gate, models, loaded, self.agent_id in role.working_ids)
 
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)
@@ -149,6 +162,8 @@ class Desk:
                 roots = (str(folder), *roots[1:])
                 if self._outfit.owns_environment:
                     os.chdir(folder)  # as in the job, for paths that are relative
-            return Toolbox(role, roots, self._outfit.load, self._servers, self.recaller, reader, amend)
+            return Toolbox(
+                role, roots, self._outfit.load, self._servers, self.recaller, reader, amend, self.journal.artifact
+            )
         except (CodeUnavailable, JournalDamaged, OSError) as error:
             return str(error)

@@ -6,6 +6,8 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from acc_ray.core import events as ev
+from acc_ray.drive import snapshots
 from acc_ray.governance import proposals
 from acc_ray.governance.rogue import Heartbeats
 from acc_ray.journal import news
@@ -17,7 +19,7 @@ from acc_ray.runtime.staff import Host
 from acc_ray.runtime.supervisor import Supervisor
 from acc_ray.runtime.tuning import Tuning
 
-LOOK_EVERY, LEARN_EVERY = 0.5, 2.0
+LOOK_EVERY, LEARN_EVERY, SNAPSHOT_LOOK_EVERY = 0.5, 2.0, 600.0
 SUSPECT = 2.0  # the phi from which a process is looked at. That is harmless to one that is merely busy.
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,12 @@ class Governor:
         self._tuning = Tuning(journal, lambda agent: self.supervisor.conduct[agent].drift or 0)
         self._beats: dict[str, Heartbeats] = defaultdict(lambda: Heartbeats(LEASE_SECONDS / 5))
         self._threads = ThreadPoolExecutor(2, "governor")
-        chores = {self._look: LOOK_EVERY, self._listen: LOOK_EVERY, self._learn: LEARN_EVERY}
+        chores = {
+            self._look: LOOK_EVERY,
+            self._listen: LOOK_EVERY,
+            self._learn: LEARN_EVERY,
+            self._snapshot: SNAPSHOT_LOOK_EVERY,
+        }
         self._loops = [asyncio.create_task(repeat("arbiter", chore, pause)) for chore, pause in chores.items()]
 
     async def stop(self) -> None:
@@ -43,7 +50,7 @@ class Governor:
         await asyncio.wrap_future(self._threads.submit(self._govern))
 
     def _govern(self) -> None:
-        proposals.carry_out(self._journal)
+        proposals.carry_out(self._journal, _in_the_drive)
         head = self._journal.head()
         if head.control != self._control.version:
             self._control = self._journal.control()
@@ -57,6 +64,11 @@ class Governor:
         await asyncio.wrap_future(self._threads.submit(self._learner.look))
         await asyncio.sleep(20 * (time.monotonic() - began))  # it gets a twentieth of a core at most
 
+    async def _snapshot(self) -> None:
+        await asyncio.wrap_future(
+            self._threads.submit(snapshots.take_if_due, self._journal, self._control, time.time())
+        )
+
     async def _listen(self) -> None:
         """Ray starts a successor for a process that is ended."""
         leases, now = self._leases.all(), time.monotonic()
@@ -69,3 +81,9 @@ class Governor:
             if conduct.phi > SUSPECT and await self._host.end_if_frozen(lease):
                 log.warning("%s was frozen, and is replaced.", lease.id)
                 conduct.freezes, conduct.sound = conduct.freezes + 1, 0
+
+
+def _in_the_drive(journal: Journal, asked: ev.DecisionRequested, answer: ev.DecisionAnswered) -> None:
+    from acc_ray.runtime.installing import carry_out
+
+    carry_out(journal, asked, answer)

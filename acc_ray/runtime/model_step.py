@@ -14,13 +14,14 @@ from acc_ray.core.memories import Memory
 from acc_ray.core.models import EMBEDDED_MODEL, Model
 from acc_ray.core.pii import redact, redact_answer
 from acc_ray.core.prompts import Prompt, RawCall, Reply, conversation, recollection, room_for, size_of, tokens_in
-from acc_ray.core.proposals import PROPOSING
+from acc_ray.core.proposals import INFUSING, PROPOSING
 from acc_ray.core.roles import PROPOSALS, READ_RESULT
 from acc_ray.core.steps import end, escalation, may_stream, missing_tools
 from acc_ray.core.task import TaskState, apply
 from acc_ray.core.text_calls import recover_calls, take_markers, take_team_markers
 from acc_ray.core.values import as_text
 from acc_ray.governance.secrets import mask
+from acc_ray.runtime.advice import advice_of, choose_advice
 from acc_ray.runtime.clearance import rule_on, withhold
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
@@ -48,6 +49,8 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
         return await recall(owned, kit, history, ruling)
     if kit.role.escalate == "always" and (escalated := escalation(task, kit.role, "")):
         return owned.note(escalated[0])
+    if not (task.advised or task.attempt) and (advised := choose_advice(owned)):
+        return owned.note(advised)
     asked = kit.models.chain[0]
 
     def prompt_for(model: Model) -> Prompt:
@@ -89,7 +92,7 @@ def _prompt(owned: Owned, kit: Kit, model: Model, task: TaskState, history: Sequ
         text = mask(text)  # a secret may have been named only after this text was stored
         return redact(text, role.pii.kinds) if role.pii.input == "redact" else text
 
-    recalled = recollection(recalled_by(owned, kit))
+    recalled = recollection([*recalled_by(owned, kit), *advice_of(owned)])
     messages = conversation(kit.system, history, recalled, task, room_for(model, task, tools), hide)
     images = {}
     for message in messages:
@@ -120,7 +123,7 @@ def _text_and_calls(
             inputs = [as_text(task.request.said) for task in seen]
             read = results + inputs + [memory.text for memory in memories]
             text, marked = take_markers(text, read) if role.has_own_tools else (text, ())
-            text, for_team = take_team_markers(text, [*results, inputs[-1], PROPOSING], role, inputs[-1])
+            text, for_team = take_team_markers(text, [*results, inputs[-1], PROPOSING, INFUSING], role, inputs[-1])
             raws += for_team if for_team and for_team[0].routes else [*marked, *for_team]
     return (redact_answer(text, role.pii.kinds) if role.pii.output == "redact" else text), raws
 

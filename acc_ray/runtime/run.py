@@ -12,11 +12,13 @@ from acc_ray.core.reviews import reviewer_of
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.governance.secrets import mask
+from acc_ray.runtime.advice import record_outcome
 from acc_ray.runtime.answer_step import deliver
 from acc_ray.runtime.children import RELEASED, cancel_children
 from acc_ray.runtime.clearance import doubt
 from acc_ray.runtime.conductor import conduct
 from acc_ray.runtime.handover_step import await_children
+from acc_ray.runtime.healing_step import heal, instead_of_failing
 from acc_ray.runtime.model_step import call_model
 from acc_ray.runtime.ownership import Owned
 from acc_ray.runtime.standing_step import stand
@@ -47,6 +49,8 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             log.exception("Task %s failed inside the runtime", owned.task.id)
             detail = mask(f"{type(error).__name__}: {error}").encode(errors="replace").decode()
             await owned.commit(steps.end(owned.task, owned.desk.kit.role, "failed", "internal_error", detail))
+    if owned.task.advised:
+        await record_outcome(owned)
     if owned.task.state in ("failed", "blocked"):
         await cancel_children(owned, owned.task.id)
 
@@ -57,13 +61,15 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
         return
     match steps.next_step(owned.task, kit.role, time.time()):
         case tuple(events):
-            await owned.commit(events)
+            await owned.commit(instead_of_failing(owned, events))
         case steps.RaiseDoubt(call=call):
             await owned.commit(doubt(kit, call))
         case _ if leaving:
             await owned.commit([RELEASED])
         case steps.Conduct():
             await (stand if owned.task.request.standing else conduct)(owned)
+        case steps.Heal():
+            await heal(owned, history)
         case steps.AwaitChildren(calls=calls):
             await await_children(owned, kit, calls)
         case _ if isinstance(kit.loaded, str):

@@ -16,7 +16,7 @@ from acc_ray.journal import news
 from acc_ray.journal.journal import Journal
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30, 60, 300, 1800, 86_400)
-_COUNTED = ("model.replied", "tool.finished", "reflex.answered")
+_COUNTED = ("model.replied", "tool.finished", "reflex.answered", "drive.changed")
 Labels = tuple[str, ...]
 
 
@@ -36,6 +36,8 @@ class Metrics:
         self._tokens = counter("model_tokens", "Tokens that models read and wrote.", "type")
         self._tools = counter("tool_calls", "Tool calls, whether or not they ran.", "outcome")
         self._reflexes = counter("reflex_answers", "Answers given with no model call.")
+        meaning = "Genomes that were added, admitted, promoted, removed and so on."
+        self._genomes = Counter("acc_drive_changes", meaning, ["collective", "what"], registry=registry)
         meaning, labels = "From acceptance to ending, waits included.", ["collective", "role"]
         self._seconds = Histogram("acc_task_duration_seconds", meaning, labels, buckets=_SECONDS, registry=registry)
         registry.register(self)
@@ -70,6 +72,8 @@ class Metrics:
                     sums[self._tokens, (role, "output")] += usage.output_tokens
                 case ev.ToolFinished(outcome=outcome):
                     sums[self._tools, (role, outcome)] += 1
+                case ev.DriveChanged(what=what, count=count):
+                    sums[self._genomes, (what,)] += count
                 case _:
                     sums[self._reflexes, (role,)] += 1
         for (counter, labels), amount in sums.items():

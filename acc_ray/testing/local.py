@@ -16,13 +16,15 @@ from typing import Any
 from acc_ray.client.collective import Collective
 from acc_ray.client.launch import launch
 from acc_ray.client.setup import Wishes, listed, make_setup, signed_roles
+from acc_ray.config.catalogs import catalogs_in
 from acc_ray.config.project import CONFIG_NAME, Project, StrPath
 from acc_ray.config.settings import Observability, Settings
 from acc_ray.config.telemetry import telemetry_of
+from acc_ray.core.catalogs import Supply
 from acc_ray.core.errors import CodeUnavailable
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.memories import Index
-from acc_ray.core.models import Model
+from acc_ray.core.models import Model, chain_of
 from acc_ray.core.peers import BRIDGE, Nats
 from acc_ray.core.prompts import Backend
 from acc_ray.core.roles import Code, Role
@@ -64,6 +66,7 @@ def start(
     rebuild_index: bool = False,
     nats: Nats | None = None,
     bridge_enabled: bool | None = None,
+    catalogs: StrPath | None = None,
 ) -> LocalCollective:
     """Tools are called as they are, not copied, so a test sees what they change. No project file is read."""
     place, code = Home.at(Path(home or tempfile.mkdtemp(prefix="acc-test-")).resolve()), _LiveCode()
@@ -86,6 +89,9 @@ def start(
             empty.nats(nats),
             bridge_enabled,
             telemetry_of(Observability(metrics_address=os.environ.get("ACC_METRICS_ADDRESS"))),
+            supply=Supply(str(Path.cwd()), models=chain_of(declared), catalogs=[*catalogs_in(Path(catalogs))])
+            if catalogs
+            else None,
         ),
         project=None,
     )

@@ -35,15 +35,17 @@ class Pinner:
     offered: Callable[[McpServer], list[ToolSpec]]
     purposes: dict[str, str]  # of all the collective's roles
     offers: dict[str, str] = field(default_factory=dict)  # the same of its peers' roles
+    has_catalogs: bool = False
     _tools_of: dict[str, list[ToolSpec]] = field(default_factory=dict)  # roles share servers
 
     def pin(self, role: Role) -> PinnedRole:
         try:
-            given = [tool if tool in BUILTINS else _tool(tool) for tool in role.tools if tool != RUN_PLAN]
+            skills = [tool for tool in role.tools if isinstance(tool, ToolSpec)]
+            given = [t if t in BUILTINS else _tool(t) for t in role.tools if t not in (RUN_PLAN, *skills)]
             role = self._placed(role, given)
             builtins = _builtin_specs(role, [name for name in given if isinstance(name, str)])
             tools = [builtins[t] if isinstance(t, str) else t.spec.but(code=self.store.save(t)) for t in given]
-            tools += [builtins[ask_tool(agent.name)] for agent in role.a2a]
+            tools += [*skills, *(builtins[ask_tool(agent.name)] for agent in role.a2a)]
             servers = [placed_server(server, self.folder) for server in role.mcps]
             for server in servers:
                 if server.digest not in self._tools_of:
@@ -76,7 +78,7 @@ class Pinner:
             elif EVERY_ROLE not in role.delegates:
                 raise BadInput(f"{RUN_PLAN} needs delegates that no rule speaks of. Name some.")
         peers = sorted(self.purposes) if role.proposes else []
-        proposals = team.proposal_tools(peers, None).values() if peers else ()
+        proposals = team.proposal_tools(peers, None, self.has_catalogs).values() if peers else ()
         return {"tools": tools + [each.spec.but(code=Code("")) for each in proposals], "peers": peers}
 
     def _placed(self, role: Role, tools: Sequence[Any]) -> Role:

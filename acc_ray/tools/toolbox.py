@@ -9,7 +9,7 @@ from acc_ray.core.answers import answer_in, json_in
 from acc_ray.core.errors import CodeUnavailable, suggest
 from acc_ray.core.mcp import McpServer
 from acc_ray.core.prompts import RawCall
-from acc_ray.core.roles import READ_RESULT, PinnedRole, ToolSpec
+from acc_ray.core.roles import INFUSE, READ_RESULT, PinnedRole, ToolSpec
 from acc_ray.core.text_calls import MAX_CALLS_PER_REPLY
 from acc_ray.core.values import Json, JsonObject, parse_json
 from acc_ray.governance.secrets import label_in
@@ -68,18 +68,23 @@ class Toolbox:
         shelves: "Shelves",
         reader: AnyTool,
         amend: team.Amend,
+        artifact: Callable[[str], bytes],
     ) -> None:
         self._role = role
         servers.keep_only(role.mcps)
         self.workspace = Workspace(role.workspace) if role.workspace else None
         try:
             functions = builtin_tools(role, [spec.name for spec in role.tools if spec.is_builtin], shelves)
-            functions |= team.proposal_tools(role.peers, amend) if role.proposes else {}
+            functions |= team.proposal_tools(role.peers, amend, INFUSE in role.tool_named) if role.proposes else {}
             self.tools: dict[str, LoadedTool] = {}
             for spec in role.tools:
                 assert spec.code
                 if spec.code.server:
                     self.tools[spec.name] = servers.tool(spec, next(s for s in role.mcps if s.name == spec.code.server))
+                elif spec.code.is_skill:
+                    from acc_ray.tools.skills import Skill
+
+                    self.tools[spec.name] = Skill(spec, artifact(spec.code.digest), role.sandbox)
                 elif spec.code.is_users:
                     found = load(spec.code, roots)
                     functions[spec.name] = found if isinstance(found, Tool) else Tool(found, effect=spec.effect)

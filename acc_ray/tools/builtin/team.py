@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from acc_ray.core.errors import suggest
 from acc_ray.core.plans import Plan
-from acc_ray.core.roles import RUN_PLAN, SPAWN, UPDATE, Code, ToolSpec, ask_tool
+from acc_ray.core.roles import INFUSE, RUN_PLAN, SPAWN, UPDATE, Code, ToolSpec, ask_tool
 from acc_ray.core.values import JsonObject, checked_input, digest_of
 from acc_ray.tools.tool import AnyTool, Context, Tool
 
@@ -59,7 +59,7 @@ def handover_args(spec: ToolSpec, args: JsonObject) -> JsonObject:
     return plan.model_dump(mode="json", exclude_defaults=True)
 
 
-def proposal_tools(roles: Sequence[str], amend: Amend | None) -> dict[str, AnyTool]:
+def proposal_tools(roles: Sequence[str], amend: Amend | None, has_catalogs: bool) -> dict[str, AnyTool]:
     Known: Any = Literal[(*roles,)]
 
     async def spawn(ctx: Context, role: Known, reason: str = "") -> str:
@@ -75,5 +75,11 @@ def proposal_tools(roles: Sequence[str], amend: Amend | None) -> dict[str, AnyTo
         args = {"role": role, "purpose": purpose, "instructions": instructions, "reason": reason}
         return await amend(ctx.task_id, UPDATE, args)
 
+    async def infuse(ctx: Context, pack: str, reason: str = "") -> str:
+        """Propose that a pack of roles be installed. Name it as @scope/name."""
+        assert amend
+        return await amend(ctx.task_id, INFUSE, {"pack": pack, "reason": reason})
+
     declared = {"effect": "write", "risk": "high", "idempotent": True}
-    return {SPAWN: Tool(spawn, name=SPAWN, **declared), UPDATE: Tool(update, name=UPDATE, **declared)}
+    tools: dict[str, Any] = {SPAWN: spawn, UPDATE: update} | ({INFUSE: infuse} if has_catalogs else {})
+    return {name: Tool(function, name=name, **declared) for name, function in tools.items()}

@@ -1,0 +1,1 @@
+"""Role packs, in ACC's `.accpkg` format."""
