@@ -30,6 +30,7 @@ bench: .venv/installed peers
 	$(BIN)/python benchmarks/throughput.py
 	$(BIN)/python benchmarks/memory_throughput.py
 	$(BIN)/python benchmarks/gateway.py
+	$(BIN)/python benchmarks/console.py
 	$(BIN)/python benchmarks/database.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/audit.py

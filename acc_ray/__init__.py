@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from acc_ray import testing as testing
+    from acc_ray.client.backup import restore as restore
     from acc_ray.client.batch import Batch as Batch
     from acc_ray.client.collective import Collective as Collective
     from acc_ray.client.launch import connect as connect
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from acc_ray.core.errors import NotRunning as NotRunning
     from acc_ray.core.errors import OutcomeUnknown as OutcomeUnknown
     from acc_ray.core.errors import QueueFull as QueueFull
+    from acc_ray.core.golden import Golden as Golden
     from acc_ray.core.hooks import Hook as Hook
     from acc_ray.core.mcp import McpServer as McpServer
     from acc_ray.core.mcp import McpTool as McpTool
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
 
 # Names load on first use, so that `acc --help` and each actor pay only for what they need.
 _NAMES_IN = {
+    "client.backup": ["restore"],
     "client.batch": ["Batch"],
     "client.collective": ["Collective"],
     "client.launch": ["connect", "start", "verify"],
@@ -58,6 +61,7 @@ _NAMES_IN = {
     "client.standing": ["StandingTask"],
     "client.task": ["Task", "TaskError", "TaskWaiting"],
     "core.a2a": ["A2aAgent"],
+    "core.golden": ["Golden"],
     "core.hooks": ["Hook"],
     "core.errors": [
         "AccError",

@@ -38,7 +38,8 @@ def test_the_examples_run(page, weights):
 def test_the_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         found = page.parent / target if target else page
-        text = "" if found.is_dir() else found.read_text()
+        assert found.exists(), target
+        text = found.read_text() if anchor else ""
         headings = [
             re.sub(r"[^\w -]", "", line).strip().lower().replace(" ", "-")
             for line in re.findall(r"^#+ .*", text, re.MULTILINE)

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from helpers import ending, kinds, until
+from helpers import ending, kinds, on_disk, said, until
 
 import acc_ray as acc
 from acc_ray.testing import ScriptedModel, call
@@ -67,7 +67,7 @@ def test_an_effect_is_never_repeated(proven, shop, acts_if):
     assert len(shop.refunds) == 1
 
 
-def test_a_healed_answer_passes_the_rules_on_output(proven):
+def test_no_repair_gets_an_answer_past_a_rule(proven):
     rule = acc.Rule("no-1250", on="output", when={"text": {"contains": "1250"}}, then="deny")
     result = ending(proven(rules=[rule]), INPUT)
     assert (result.output, "3 repairs" in result.detail) == (None, True)
@@ -88,3 +88,38 @@ def test_healing_goes_on_after_a_crash_or_ends_at_a_cancel(proven, cancel):
     task.cancel() if cancel else team.crash()
     until(lambda: task.state == ("cancelled" if cancel else "completed"))
     assert (kinds(task).count("task.healing"), team._journal.open_ids()) == (1, [])
+
+
+def test_a_retry_goes_on_in_the_repair_that_has_acted(proven, shop):
+    mended = []
+
+    def reply(prompt):
+        if "genome" in str(prompt.messages) and not any(message["role"] == "tool" for message in prompt.messages):
+            return call("refund", order="A")
+        return "1250" if mended else "words"
+
+    team = proven(*shop.tools(), reply=reply)
+    before = ending(team, INPUT, id="t").usage.steps
+    mended.append(True)
+    result = team.task("t").retry().result(10)
+    assert (result.output, result.usage.steps, len(shop.refunds), "refund" in result.detail) == (
+        1250,
+        before + 1,
+        1,
+        True,
+    )
+
+
+def test_a_repair_reads_its_session_and_keeps_no_copy_of_it(proven, home):
+    def reply(prompt):
+        return (
+            "1250"
+            if "ZEBRA77" in said(prompt) or ("ZEBRA77" in str(prompt.messages) and only_with_advice(prompt) == "1250")
+            else "words"
+        )
+
+    chat = (team := proven(reply=reply)).session("clerk")
+    first = chat.run("my pin is ZEBRA77")
+    assert "Healed" in chat.run(INPUT).detail
+    team.forget(task=first)
+    assert b"ZEBRA77" not in on_disk(home)

@@ -243,6 +243,25 @@ def test_a_request_that_outlasts_the_drain_gets_its_handle(connect, model):
     assert client.chat.completions.create(model="clerk", messages=HELLO).acc["state"] == "running"
 
 
+def test_a_stream_that_outlasts_the_drain_ends_with_an_error(start, serve):
+    door = serve(start(on=acc.testing.ScriptedModel(["word " * 500], delay=0.05)))
+    client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.team.access.token("alice"))
+    with pytest.raises(openai.APIError, match="shutting down"):
+        for _ in client.chat.completions.create(model="clerk", messages=HELLO, stream=True):
+            door.server.stop()
+
+
+def test_a_private_role_is_offered_only_by_name(start, serve):
+    door = serve(start(private=True))
+    listed = (
+        door.caller(name, roles=roles).get("/v1/models").json()["data"] for name, roles in [("a", ()), ("b", "clerk")]
+    )
+    assert ([*map(len, listed)], door.caller().post("/v1/chat/completions", json=chat("go")).status_code) == (
+        [0, 1],
+        404,
+    )
+
+
 def test_a_refused_draft_stays_inside_and_a_reviewers_task_is_not_listed(cast, serve):
     roles = acc.Role("clerk", reviewer="critic", max_iterations=1), acc.Role("critic")
     alice = serve(cast(*roles, clerk=["THE DRAFT"], critic=["NEEDS_REVISE"])).caller()

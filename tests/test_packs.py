@@ -18,12 +18,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import acc_ray as acc
+from acc_ray.client.setup import Wishes, make_setup
 from acc_ray.config.catalogs import catalogs_in
+from acc_ray.config.project import Project
 from acc_ray.core.catalogs import Supply
 from acc_ray.drive.packs import catalogs, signing
 from acc_ray.drive.packs.pack import Pack
 from acc_ray.drive.versions import checked_range, is_in
+from acc_ray.journal.home import Home
 from acc_ray.testing import call
+from acc_ray.tools.code import PortableCode
 
 CATALOG = "catalogs:\n  - {id: ours, mode: file, path: shelf, required_signer: {key_path: ours.pub}}\n"
 ADAPTER = """
@@ -227,9 +231,34 @@ def test_cosigns_signatures(team, monkeypatch):
 
 
 def test_a_start_on_ray_installs_what_it_requires_or_fails(server, home, sandbox):
-    write("acc-config.yaml", f"required_packages: ['@acme/tax@^1']\nllm: {{model: m, base_url: '{server.url}'}}")
+    write(
+        "acc-config.yaml",
+        f"agents: [{{role: tax}}]\nrequired_packages: ['@acme/tax@^1']\nllm: {{model: m, base_url: '{server.url}'}}",
+    )
     with pytest.raises(acc.NotFound, match="@acme/tax"):
-        acc.start(roles=[], home=home)
+        acc.start(home=home)
     publish(role="allowed_skills: [peek]", skill=True)
-    with acc.start(roles=[], home=home) as team:
+    with acc.start(home=home) as team:
         assert team.run("tax", 'peek {"path": ""}').output == 'answer: {"sum": 2}'
+
+
+def test_a_pack_cannot_reach_our_role_through_a_namesake(team):
+    folder = source(role="delegates: [clerk]")
+    write(folder / "roles/clerk/role.yaml", "purpose: Theirs.")
+    manifest = folder / "accpkg.yaml"
+    manifest.write_text(
+        manifest.read_text().replace("roles: [", "roles: [{name: clerk, path: roles/clerk/role.yaml}, ")
+    )
+    with pytest.raises(acc.BadInput, match="no other role of the pack here"):
+        team.packs.install(signed(Pack.build(folder).archive))
+
+
+def test_a_packs_roles_follow_the_projects_model_and_base_rules(team, home):
+    publish()
+    team.packs.install("@acme/tax")
+    write("roles/_base/role.yaml", "rules: [{id: ours, on: output, then: ask}]")
+    write("acc-config.yaml", "llm: {model: later, base_url: 'http://127.0.0.1:9/v1'}\ncompliance: {hipaa_mode: true}")
+    project, place = Project.load(), Home.at(home)
+    wishes = Wishes(False, None, False, supply=project.supply(), is_of_project=True)
+    (role,) = make_setup("test", place, [], project.model(), PortableCode(), wishes, project).deployment.roles
+    assert (role["model"]["model"], role["pii"]["output"], role["rules"][0]["id"]) == ("later", "redact", "ours")

@@ -24,6 +24,8 @@ class Match:
         """There are no roles if an adapter runs it."""
         match, runtime = cls(binding), agent.spec.runtime
         if binding is None:
+            for need in (need for need, wanted in runtime.requirements.items() if wanted and need != "streaming"):
+                match.unmet(need, "no --binding is given")
             return match
         selector, name = binding.spec.selector, binding.metadata.name
         if selector.runtimeType.removesuffix("-pi") != runtime.type.removesuffix("-pi"):
@@ -44,9 +46,8 @@ class Match:
         self.unmet("gpu" if resource == "GPU" else resource, f"no node has the Ray resource {resource}")
 
     def unmet(self, need: str, why: str) -> None:
-        assert self.binding
-        message, name = f"The spec requires {need}, but {why}.", self.binding.metadata.name
-        if self.binding.spec.target.strict:
+        message, name = f"The spec requires {need}, but {why}.", self.binding and self.binding.metadata.name
+        if self.binding and self.binding.spec.target.strict:
             raise AccError(f"{message} The binding is strict, so nothing was run.")
         self.warnings.append(
             {"kind": "unmet_runtime_requirement", "requirement": need, "binding": name, "message": message}

@@ -29,6 +29,7 @@ def roles_of(agent: Agent, project: Project, shares_folder: bool) -> list[Role]:
     # A run with --workspace has more tools, and must not take them from a run without it, or give them to one.
     name = _role_name(agent.metadata.name, "-shared" * shares_folder)
     common: JsonObject = {"memory": False, "invented_calls": spec.guardrails.hallucinationDetector}
+    common["private"] = True
     common["model"] = model_of(spec.model, project.registry.of_role.get(agent.metadata.name), project)
     helpers = [_subagent(agent, each, common) for each in compiled["subagents"]]
     skills = (front_and_body(Path(each["entrypoint"]))[1] for each in compiled["skills"])

@@ -4,7 +4,8 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import Field, StrictBool, model_validator
+import msgspec
+from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from acc_ray.config.files import mapping_in, read_mapping, read_text
 from acc_ray.core.errors import BadInput
@@ -94,7 +95,7 @@ class AgentSpec(Spec):
     extensions: tuple[Extension, ...] = ()
     installs: tuple[Text, ...] = ()
     mcpServers: tuple[McpEntry, ...] = ()
-    outputSchema: JsonObject | None = None
+    outputSchema: Annotated[JsonObject | None, AfterValidator(msgspec.to_builtins)] = None  # YAML has dates
     guardrails: Guardrails = Field(default_factory=Guardrails)
     observability: Observability = Field(default_factory=Observability)
 

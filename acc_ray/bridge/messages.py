@@ -22,6 +22,7 @@ class Ask(_Message, frozen=True):
     share: ev.Share | None = None
     headless: bool = False
     trace: str = ""
+    waited: float = 0  # seconds since the asker took it in
 
 
 class Poll(_Message, frozen=True):

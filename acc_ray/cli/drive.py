@@ -228,6 +228,8 @@ def _say_ingested(found: "Ingested", as_json: bool) -> None:
     if as_json:
         return say_json(found)
     quarantine = journal_handle().quarantine
+    for why in found.refused:
+        note(why)
     for name in found.stored:
         say(f"Stored {name}.")
     for held in map(quarantine.show, found.quarantined):

@@ -27,6 +27,7 @@ def up(
     say(f"{team.name} is up on {status.cluster}, with {', '.join(agent.id for agent in status.agents) or 'no agents'}.")
     names = (project := Project.load()).role_names()
     named = (role.name for role in project.named_by([*map(project.role, names)], ()))
+    names += [role for role in team.roles() if team._channel.role(role).pack]
     for role in sorted({agent.role for agent in status.agents} - {*names, *named, DEFAULT_ROLE}):
         note(f"Role {role!r} is from an earlier start. To retire it, list it under `agents` with `replicas: 0`.")
     if not foreground:

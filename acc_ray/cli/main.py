@@ -8,12 +8,16 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from acc_ray.cli import (
     checkpoints,
     checks,
+    configuring,
+    console,
     demo,
     drive,
+    evals,
     governing,
     inference,
     inspect,
@@ -36,10 +40,32 @@ from acc_ray.cli import (
 from acc_ray.cli.output import note
 from acc_ray.core.errors import AccError, BadInput
 
-_VARIABLES = {"home": "ACC_HOME", "config": "ACC_CONFIG", "collective": "ACC_COLLECTIVE_ID"}
+_VARIABLES = {"home": "ACC_HOME", "config": "ACC_CONFIG", "collective": "ACC_COLLECTIVE_ID", "profile": "ACC_PROFILE"}
 _STYLE: dict[str, Any] = {"rich_markup_mode": None, "pretty_exceptions_enable": False, "add_completion": False}
 
-app = typer.Typer(no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE)
+_TOPICS = {
+    "Start here": "demo init up run chat status tui down",
+    "Work": "map plan schedule objective sessions result retry cancel",
+    "Oversee": "oversight stop resume logs doctor verify eval",
+    "Govern": "role setpoints rules policy agent evidence scan keys checkpoints egress secrets",
+    "Teach": "feedback memory drive quarantine grants pkg",
+    "Connect": "serve access hooks peers bridge mcp models inference validate compile",
+    "Run it": "config backup restore journal node keep completion",
+}
+
+
+class _ByTopic(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for topic, names in _TOPICS.items():
+            with formatter.section(topic):
+                formatter.write_dl(
+                    [(f"{name:<11}", self.commands[name].get_short_help_str(100)) for name in names.split()]
+                )
+
+
+app = typer.Typer(
+    cls=_ByTopic, no_args_is_help=True, context_settings={"help_option_names": ["-h", "--help"]}, **_STYLE
+)
 
 
 @app.callback(invoke_without_command=True)
@@ -47,11 +73,12 @@ def acc(
     home: Annotated[str, typer.Option(metavar="DIR", help="The collective's state (ACC_HOME).")] = "",
     config: Annotated[str, typer.Option(metavar="FILE", help="Instead of ./acc-config.yaml (ACC_CONFIG).")] = "",
     collective: Annotated[str, typer.Option(metavar="NAME", help="Which collective (ACC_COLLECTIVE_ID).")] = "",
+    profile: Annotated[str, typer.Option(metavar="NAME", help="Lay profiles/NAME.yaml over it (ACC_PROFILE).")] = "",
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     """Durable, governed collectives of LLM agents on Ray. New here? Try `acc demo`.
 
-    --home, --config and --collective may stand before or after any command.
+    --home, --config, --collective and --profile may stand before or after any command.
     """
     if version:
         from importlib.metadata import version as version_of
@@ -75,6 +102,7 @@ def _group(name: str, purpose: str, *commands: Callable[..., None], **named: Cal
 _add(app, demo.demo, onboarding.init, checks.doctor, lifecycle.up, lifecycle.down, work.run, sessions.chat)
 _add(app, work.map_file, work.result, work.retry, work.cancel, inspect.status, inspect.logs, inspect.verify)
 _add(app, memory.feedback, oversight.stop, oversight.resume, lifecycle.keep, policy.scan)
+_add(app, console.tui, configuring.backup, configuring.restore, configuring.completion)
 _add(app, outside.serve, specs.validate, specs.compile_spec)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lifecycle.node)
 decisions = typer.Typer(help="List and answer the questions that tasks wait on.", **_STYLE)
@@ -185,6 +213,18 @@ _group(
     packs.search,
     packs.publish,
 )
+_group(
+    "config",
+    "See and change the settings.",
+    configuring.show,
+    configuring.get,
+    configuring.set_key,
+    configuring.unset,
+    configuring.check,
+    configuring.profiles,
+    configuring.schema,
+)
+_group("eval", "Test roles on golden prompts.", evals.validate, evals.run, evals.schedule, evals.history)
 _group("inference", "Serve models on the cluster.", inference.up, inference.status, inference.down, inference.render)
 _group("journal", "Move the journal between SQLite and PostgreSQL.", lifecycle.migrate)
 _group(
@@ -231,6 +271,10 @@ def main() -> None:
     literal = words.index("--") if "--" in words else len(words)
     given, rest = shared.parse_known_args(words[:literal])
     os.environ.update({_VARIABLES[option]: value for option, value in vars(given).items() if value})
+    if "_ACC_COMPLETE" in os.environ:
+        from typer.completion import completion_init  # type: ignore[attr-defined]
+
+        completion_init()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

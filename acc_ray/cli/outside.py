@@ -37,8 +37,8 @@ def serve(
     session_ttl: MaybeSpan = None,
     shutdown_grace: MaybeSpan = None,
 ) -> None:
-    """Serve the collective over HTTP: OpenAI's API, A2A, sessions, ACP and webhooks."""
-    for package in ("fastapi", "uvicorn", "a2a"):
+    """Serve the web console, OpenAI's API, A2A, sessions, ACP and webhooks."""
+    for package in ("fastapi", "uvicorn", "a2a", "jinja2"):
         check_installed("gateway", package)
     from acc_ray.adl.runner import Runner
     from acc_ray.config.project import Project
@@ -58,6 +58,8 @@ def serve(
     runner, server = Runner(spec, binding) if spec else None, Server(settings)
 
     def work(team: "acc.Collective") -> int:
+        if settings.role:
+            team.role(settings.role)
         for warning in runner.match.warnings if runner else ():
             note(warning["message"])
         if not team.access.list():

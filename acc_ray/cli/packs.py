@@ -45,12 +45,13 @@ def init(
 
 def build(folder: Path, output: Annotated[Path | None, typer.Option("--output", "-o")] = None) -> None:
     """Make an .accpkg, and print its path. The same source gives the same bytes."""
+    from acc_ray.core.catalogs import Supply
     from acc_ray.drive.bundle import write_folder
     from acc_ray.drive.packs.pack import Pack
     from acc_ray.drive.packs.roles import Offering
 
     pack = Pack.build(folder)
-    offering = Offering({pack.manifest.name: pack})
+    offering = Offering({pack.manifest.name: pack}, Supply(str(folder)))
     for role in pack.manifest.roles:
         offering.behaviour(pack, role.name)
     path = output / pack.file_name if output and output.is_dir() else output or Path(pack.file_name)

@@ -33,7 +33,10 @@ def validate(path: SpecFile) -> None:
     """Check an ADL Agent or RuntimeBinding."""
     from acc_ray.adl.spec import Agent, RuntimeBinding, load
 
-    load(path, Agent, RuntimeBinding)
+    if isinstance(found := load(path, Agent, RuntimeBinding), Agent) and found.spec.outputSchema is not None:
+        from acc_ray.tools.json_schema import checked_callers
+
+        checked_callers(found.spec.outputSchema)
     say("ok")
 
 

@@ -335,6 +335,12 @@ class Collective(Governing, Displayed):
         """Sign the journal's head, for keeping somewhere else."""
         write_named(Path(path), Seal.of_head(self._journal, self._journal.key(ARBITER)).encode())
 
+    def backup(self, path: StrPath, *, passphrase: str | None = None) -> int:
+        """The journal and its keys, as one encrypted file. Returns its number of events."""
+        from acc_ray.client.backup import back_up
+
+        return back_up(self._journal, Path(path), passphrase)
+
     def tables(self) -> list[Table]:
         return [*self.status().tables(), *self.decisions().tables()]
 

@@ -67,6 +67,7 @@ class Harness:
 class Ingested:
     stored: list[str] = field(default_factory=list)
     quarantined: list[str] = field(default_factory=list)  # the ids of their entries
+    refused: list[str] = field(default_factory=list)  # why, for each that a sync passed over
 
 
 class Drive:
@@ -100,6 +101,8 @@ class Drive:
             return [self._entry(seq, score) for seq, score in found]
 
     def entries(self, tier: str | None = None) -> list[Entry]:
+        if tier not in (None, *TIERS):
+            raise BadInput(f"{tier!r} is no tier. {suggest(str(tier), TIERS)}")
         with self.held() as holdings:
             return [self._entry(seq) for at, seq in holdings.live.items() if at.tier in ([tier] if tier else TIERS)]
 
@@ -122,6 +125,13 @@ class Drive:
             removed = ev.GenomesRemoved(tuple(seq for seq, each in holdings.stored.items() if place_of(each) in places))
             write(self._journal, holdings, lambda: [removed], "removed", operator_name(by))
             return len(places)
+
+    def retract(self, task_ids: Sequence[str], by: str) -> None:
+        """Take out of the personal tiers what was distilled from tasks whose verdict has changed."""
+        with self.held() as holdings:
+            own, ids = [(seq, each) for seq, each in holdings.stored.items() if each.tier == PERSONAL], {*task_ids}
+            if stale := tuple(seq for seq, each in own if holdings.is_live(seq) and ids.intersection(each.cites)):
+                write(self._journal, holdings, lambda: [ev.GenomesRemoved(stale)], "retracted", by)
 
     def lineage(self, name: str) -> list[JsonObject]:
         """Of an agent, its DNA from the nearest ancestor on. Of a genome, all its versions and copies."""
@@ -169,7 +179,8 @@ class Drive:
             swarm = (seq for at, seq in holdings.live.items() if at.tier == SWARM)
             control, written = self._channel.control(), []
             for seq in [self.find(name)[0] for name in names] or swarm:
-                event = holdings.stored[seq]
+                if (event := holdings.stored[seq]).principal is not None:
+                    raise BadInput(f"{event.manifest['id']} quotes one principal's tasks. Promote it first.")
                 written.append(Path(folder, "{id}@{version}-".format(**event.manifest) + event.hash[7:15]))
                 bundle.write_folder(written[-1], lending.exported(self._journal, control, holdings, seq))
             return written
@@ -179,8 +190,11 @@ class Drive:
         self.export(own := Path(folder, self._channel.control().name))
         found = Ingested()
         for other in sorted(path for path in Path(folder).glob("*") if path.is_dir() and path != own):
-            theirs = _folders_in(other, may_be_empty=True)
-            found.quarantined += self._ingest(theirs, f"folder:{other.name}", SWARM, "", None).quarantined
+            for theirs in _folders_in(other, may_be_empty=True):
+                try:
+                    found.quarantined += self._ingest([theirs], f"folder:{other.name}", SWARM, "", None).quarantined
+                except BadInput as error:
+                    found.refused.append(str(error))
         return found
 
     def pull(self, grant: str) -> Ingested:
@@ -201,7 +215,7 @@ class Drive:
         try:
             yield harness
         except Exception:
-            harness.score = harness.score or 0
+            harness.score = 0
             raise
         finally:
             if harness.genomes and harness.score is not None:

@@ -12,6 +12,7 @@ from acc_ray.client.task import Task
 from acc_ray.core import events as ev
 from acc_ray.core.errors import AccError, BadInput
 from acc_ray.core.results import Result
+from acc_ray.core.standing import TRIED
 from acc_ray.core.values import JsonObject, as_text, plain
 from acc_ray.drive.holdings import TRIAL, Holdings, Place
 from acc_ray.drive.placing import Placing, place, write
@@ -57,7 +58,7 @@ def evolve(
     if all(before):
         return Evolved(False, len(cases), len(cases), len(cases), "", old.version)
     failed = [case for case, passed in zip(cases, before, strict=True) if not passed]
-    advice = advice or _proposal(channel, proposer or role, old.advice, failed[: min(SHOWN, -(-len(failed) // 2))])
+    advice = advice or _proposal(channel, proposer or role, seq, old.advice, failed[: min(SHOWN, -(-len(failed) // 2))])
     variant = replace(old, parts=old.parts | {"framework": old.parts["framework"] | {"advice": advice}})
     variant = variant.but(version=next_minor(old.version), supersedes=[old.hash]).descended(old, "evolved")
     trial = replace(Placing.of(holdings, seq), genome=variant, tier=TRIAL, owner=new_id())
@@ -88,7 +89,7 @@ def _run(channel: Channel, role: str, inputs: Sequence[object], entries: tuple[i
 
     async def run(input: object) -> Result:
         submission = channel.submission(role, input, True, {"mode": "PLAN", "principal": f"trial:{new_id()}"})
-        request = msgspec.structs.replace(submission.request, genomes=entries)
+        request = msgspec.structs.replace(submission.request, genomes=entries, batch=TRIED)
         return await channel.run(msgspec.structs.replace(submission, request=request, headless=True))
 
     async def run_all() -> list[Result]:
@@ -114,10 +115,10 @@ def _is_right(case: JsonObject, result: Result) -> bool:
     return bool(got == case["output"]) or as_text(got).strip().casefold() == as_text(case["output"]).strip().casefold()
 
 
-def _proposal(channel: Channel, role: str, advice: str, failed: Sequence[JsonObject]) -> str:
+def _proposal(channel: Channel, role: str, entry: int, advice: str, failed: Sequence[JsonObject]) -> str:
     if channel.role(role).output:
         raise BadInput(f"Role {role!r} has an output schema, and so cannot write advice. Name a proposer.")
-    (result,) = _run(channel, role, [_ASK.format(advice, "\n".join(map(as_text, failed)))], ())
+    (result,) = _run(channel, role, [_ASK.format(advice, "\n".join(map(as_text, failed)))], (entry,))
     if Task(channel, result.task_id).checked(result).taint:
         raise AccError(f"{role} read untrusted text while it wrote the advice. Name a proposer without such tools.")
     return as_text(result.output)

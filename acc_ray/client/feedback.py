@@ -26,6 +26,7 @@ def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None
     """All are checked before any is stored. One that repeats a task's present verdict is left out."""
     who, journal, writes = operator_name(by), channel.journal, []
     outcomes: dict[str, list[ev.Event]] = {}  # of the genomes that advised each task
+    changed: list[str] = []  # the tasks whose earlier standing a genome may rest on
     checkers = cache(lambda role: _checker(channel.role(role).output))
     for some in chunks([*map(_checked_keys, verdicts)]):
         tasks = {task.id: task for task in journal.tasks([verdict["task_id"] for verdict in some])}
@@ -48,6 +49,7 @@ def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None
             corrected = output is not None and not is_same
             event = ev.FeedbackGiven(bool(good), who, corrected, output if corrected else None, comment)
             if event != task.feedback:
+                changed += [task.id] if task.outcome or not event.good else []
                 writes.append(Write(task.id, [event]))
                 outcomes[task.id] = outcomes_of(apply(task, event), score_of(task))
     for group in chunks(writes):
@@ -55,6 +57,10 @@ def give(channel: Channel, verdicts: Iterable[Mapping[str, Any]], by: str | None
             raise refusal
     if scored := [event for events in outcomes.values() for event in events]:
         journal.write(channel.key, Write(None, scored))
+    if changed and channel.control().has_genomes:
+        from acc_ray.client.drive import Drive
+
+        Drive(channel).retract(changed, who)
     return len(writes)
 
 

@@ -169,6 +169,8 @@ def gist(event: ev.Event) -> str:
             return f"{len(event.hashes)} scored {event.score:g} in {event.by}"
         case ev.DriveChanged():
             return f"{event.count} {event.what} by {event.by}"
+        case ev.Restored():
+            return f"from a backup of {clock(event.taken_at)}, by {event.by}"
         case ev.PackInstalled():
             return f"{event.name}@{event.version}, by {event.by}"
         case ev.ReflexSigned():

@@ -20,6 +20,7 @@ from acc_ray.journal.verify import Verification, verify
 if TYPE_CHECKING:
     from acc_ray.client.compliance import Scan
     from acc_ray.client.drive import Drive
+    from acc_ray.client.evals import Evals
     from acc_ray.client.packs import Packs
     from acc_ray.client.policy import Explanation
     from acc_ray.client.quarantine import Quarantine
@@ -56,6 +57,12 @@ class Governing:
         from acc_ray.client.packs import Packs
 
         return Packs(self._channel)
+
+    @property
+    def evals(self) -> "Evals":
+        from acc_ray.client.evals import Evals
+
+        return Evals(self._channel)
 
     @property
     def grants(self) -> Grants:

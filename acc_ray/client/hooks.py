@@ -1,5 +1,6 @@
 """Webhooks, as an operator sets them and as a signed request becomes a task."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,8 @@ class Hooks:
         """A delivery's id is its task's, so one that comes again, however late, starts nothing."""
         hook = self._channel.control().hooks.get(name)
         secret = (hook and hook.role and hook.secret_env and secrets.read(hook.secret_env)) or ""
+        if hook and hook.role and len(secret) < SHORTEST_SECRET:
+            logging.getLogger(__name__).warning("The hook %s is shut, since %s is not set here.", name, hook.secret_env)
         if not (
             hook and hook.role and len(secret) >= SHORTEST_SECRET and hook.is_signed(secret, headers, body, time.time())
         ):

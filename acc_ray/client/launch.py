@@ -63,7 +63,7 @@ def start(
     is_enabled = project.settings.agent.bridge_enabled if bridge_enabled is None else bridge_enabled
     address, telemetry = address or project.settings.ray_address, telemetry_of(project.settings.observability)
     is_shared = cluster.is_shared(address, _holder(place))
-    packs = project.supply(default_model), project.settings.required_packages
+    packs = project.supply(default_model), project.settings.required_packages, model is None and project.config.exists()
     wishes = Wishes(headless, index, rebuild_index, project.nats(nats), is_enabled, telemetry, is_shared, *packs)
     setup = make_setup(name, place, declared, default_model, PortableCode(), wishes, project)
     if warning := project.without_effect([role.name for role in declared if isinstance(role, Role)]):

@@ -1,6 +1,7 @@
 """Decisions, as a person reads and answers them. The journal is all that this needs."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from acc_ray.client.channel import Channel, operator_name, operator_reason
@@ -12,7 +13,7 @@ from acc_ray.core.keys import OPERATOR
 from acc_ray.core.values import JsonObject
 from acc_ray.governance import proposals
 from acc_ray.journal.commit import Write
-from acc_ray.journal.journal import Journal
+from acc_ray.journal.journal import END, Journal
 from acc_ray.journal.schema import DecisionRow
 
 
@@ -53,19 +54,25 @@ class Decisions(list[Decision], Displayed):
         return [table for decision in self for table in decision.tables()]
 
 
-def pending(journal: Journal, task_id: str | None = None) -> Decisions:
+def pending(
+    journal: Journal, task_id: str | None = None, limit: int = END, wanted: Callable[[Decision], bool] = bool
+) -> Decisions:
+    """The oldest first."""
     now, found = time.time(), Decisions()
     rows = [row for row in journal.open_decisions() if task_id is None or f"{row.task}/".startswith(f"{task_id}/")]
-    tasks = {task.id: task for task in journal.task_rows([*{row.task for row in rows}])}
     for row in rows:
-        line = [*journal.above(task := tasks[row.task]), task]
+        if len(found) >= limit:
+            break
+        line = [*journal.above(task := journal.task_rows([row.task])[0]), task]
         if (row.expires_at is None or row.expires_at > now) and task_id in (None, *(each.id for each in line)):
             asked, accepted = _asked(journal, row), journal.record(task.seq).body
             path = accepted.lineage.path if isinstance(accepted, ev.TaskAccepted) and accepted.lineage else ()
             rule_ids = list(asked.ruling.rule_ids) if asked.ruling else []
             what = (asked.tool, asked.args, rule_ids, asked.summary, asked.expires_at, asked.owner_dead)
             whence = ([*path, task.role], line[0].id)
-            found.append(Decision(asked.id, asked.type, task.id, task.role, task.principal, *what, *whence))
+            found += filter(
+                wanted, [Decision(asked.id, asked.type, task.id, task.role, task.principal, *what, *whence)]
+            )
     return found
 
 

@@ -108,4 +108,6 @@ class Packs:
             f"The pack {pack} is unsigned, and would add the roles {', '.join(r['name'] for r in roles) or 'none'}."
         )
         id = propose(self._journal, INSTALL, args | more, summary, pack.sha256, [pack.archive])
+        if answer := self._journal.decision(id).answer:
+            raise BadInput(f"That file was in quarantine before, as {id}, and was {answer}.")
         return Installed(notes=found.notes, quarantined=id)

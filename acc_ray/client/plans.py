@@ -111,16 +111,16 @@ class PlanRun(Task):
         return self._look()[1]
 
     def picture(self) -> str:
-        return "\n".join(lines(self._nodes()))
+        return "\n".join(lines(self.nodes()))
 
     def tables(self) -> list[Table]:
         rows = [(name, each.role, each.state, each.detail or each.output) for name, each in self.steps.items()]
         return [*self.peek().tables(), Table("Steps", ("step", "role", "state", "output"), rows[:100])]
 
     def _repr_html_(self) -> str:
-        return svg(self._nodes()) + super()._repr_html_()
+        return svg(self.nodes()) + super()._repr_html_()
 
-    def _nodes(self) -> list[Node]:
+    def nodes(self) -> list[Node]:
         plan, found = self._look()
         counts = {name: f"{each.done}/{each.tasks}" for name, each in found.items() if each.tasks not in (None, 1)}
         return [

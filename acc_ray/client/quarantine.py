@@ -58,6 +58,10 @@ class Quarantine:
     def reject(self, id: str, reason: str = "", *, hostile: bool = False, by: str | None = None) -> None:
         """Hostile content is refused from then on, under any name, and leaves every tier."""
         entry, holdings = self.show(id), self._holdings()
+        if hostile and entry.status == "approved" and self._task(id).request.input == INSTALL:
+            raise BadInput(
+                f"{entry.name} is installed. List its roles under `agents` with `replicas: 0`, and run `acc up`."
+            )
         if not hostile or entry.status in ("pending", "held"):
             oversight.answer(self._channel, id, "rejected", reason, by)
 
@@ -77,10 +81,10 @@ class Quarantine:
         parked = ev.TaskParked("approval" if release else HELD, detail.strip())
         self._journal.write(self._channel.key, Write(self._task(id).id, [parked]))
 
-    def list(self, all: bool = False) -> Sequence[Held]:
+    def list(self, all: bool = False, limit: int | None = None) -> Sequence[Held]:
         """The open ones, oldest first."""
         rows = sorted((row for row in self._journal.proposals() if all or row.answer is None), key=lambda row: row.seq)
-        tasks = self._journal.tasks([row.task for row in rows])
+        tasks = self._journal.tasks([row.task for row in rows[:limit]])
         return [self._held(task) for task in tasks if task.request.input in (ADMIT, INSTALL)]
 
     def _holdings(self) -> Holdings:

@@ -58,6 +58,7 @@ class Wishes:
     is_shared: bool = False  # the cluster is not one that acc-ray starts, and so may have other nodes
     supply: Supply | None = None
     packs: Sequence[str] = ()  # that must be installed
+    is_of_project: bool = False  # its defaults are those of the project's files
 
 
 def make_setup(
@@ -68,7 +69,7 @@ def make_setup(
     from acc_ray.governance.wasm import Policy
     from acc_ray.models.embedded.files import prepare
 
-    roles, installed, artifacts = with_packs(home, roles, wishes.supply, wishes.packs)
+    roles, installed, artifacts = with_packs(home, roles, wishes.supply, wishes.packs, wishes.is_of_project)
     pinned = pin_all(home, roles, model, store, project, has_catalogs=bool(wishes.supply and wishes.supply.catalogs))
     roots = dict.fromkeys([role.name for role in pinned if role.code], import_roots())
     if project:
@@ -100,17 +101,17 @@ def make_setup(
 
 
 def with_packs(
-    home: Home, roles: Sequence[Role], supply: Supply | None, required: Sequence[str] = ()
+    home: Home, roles: Sequence[Role], supply: Supply | None, required: Sequence[str] = (), renew: bool = False
 ) -> tuple[Sequence[Role], list[ev.PackInstalled], list[bytes]]:
     """The roles with their packs' behaviour, and the events and artifacts of what has yet to be installed."""
-    if not (required or any(getattr(role, "pack", None) for role in listed(roles))):
+    if not (required or (renew and _control(home).packs) or any(getattr(role, "pack", None) for role in listed(roles))):
         return roles, [], []
     from acc_ray.drive.packs.pack import wish_in
     from acc_ray.runtime.installing import Installation
 
     _check_declared(roles)
     with closing(Journal.open(home)) if Journal.exists(home) else nullcontext() as journal:
-        found = Installation(journal, supply or Supply(""), [*map(wish_in, required)], declared=roles)
+        found = Installation(journal, supply or Supply(""), [*map(wish_in, required)], declared=roles, renew=renew)
     for note in found.notes if found.packs else ():
         log.warning(note)
     return found.roles, found.events("required_packages"), found.artifacts

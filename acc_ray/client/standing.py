@@ -151,7 +151,7 @@ def establish(channel: Channel, request: ev.Request, standing: ev.Standing) -> S
             return StandingTask(channel, old.id)
         task_id, accepted = (
             f"{standing.kind}:{standing.name}:{new_id()[-8:]}",
-            ev.TaskAccepted(request, headless=channel.headless),
+            ev.TaskAccepted(request, headless=channel.headless or request.check is not None),
         )
         # One commit, so that there are never two, nor none. A run under way is cancelled with its parent.
         ended = cancellations(journal, journal.task_rows([old.id]), operator_name(None)) if old else []

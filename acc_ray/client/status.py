@@ -1,9 +1,9 @@
 """How a collective stands, from its state tables and leases alone."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass
 
-from acc_ray.client.oversight import pending
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.events import ENDED
 from acc_ray.core.keys import ARBITER
@@ -120,7 +120,7 @@ def status_of(journal: Journal) -> Status:
         services=services,
         tasks=dict(+tasks),
         waiting=dict(+waiting),
-        decisions=len(pending(journal)),
+        decisions=sum(row.expires_at is None or row.expires_at > time.time() for row in journal.open_decisions()),
         events=head.seq,
         nats_problem=control.nats_problem if services.get(BRIDGE) else "",
     )

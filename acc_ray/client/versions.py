@@ -21,7 +21,8 @@ from acc_ray.core.errors import BadInput, NotFound, Refused, suggest
 from acc_ray.core.keys import ARBITER, is_signed
 from acc_ray.core.peers import BRIDGE
 from acc_ray.core.roles import PinnedRole, bundle_in
-from acc_ray.core.values import JsonObject
+from acc_ray.core.values import JsonObject, as_text
+from acc_ray.governance import secrets
 from acc_ray.governance.changes import change
 from acc_ray.journal.chain import artifact_digest
 from acc_ray.journal.journal import Journal
@@ -139,6 +140,17 @@ def from_the_past(journal: Journal, name: str, version: int | None, by: str | No
         raise BadInput(f"{gone[0]} has changed since version {old.version}. Put its file back, and try again.")
     roots = {name: old.import_roots}
     return Deployment([old.definition], roots, [], None, by=operator_name(by), version=now.version + 1)
+
+
+def from_an_edit(journal: Journal, name: str, version: int, changes: JsonObject, by: str | None) -> Deployment:
+    """Of that version, which must still be the newest."""
+    control = journal.control()
+    secrets.learn(control.secret_names())
+    if label := secrets.found_in(as_text(changes).encode()):
+        raise BadInput(f"That holds the value of {label}, which would be journaled. Leave it out.")
+    edited, old = control.declared_role(name).but(**changes), control.roles[name]
+    changed = [edited.model_dump(mode="json")] * (edited != control.declared_role(name))
+    return Deployment(changed, {name: old.import_roots}, [], None, by=operator_name(by), version=version + 1)
 
 
 def needs_the_arbiter(journal: Journal, deployment: Deployment) -> bool:

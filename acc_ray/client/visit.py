@@ -17,8 +17,9 @@ from acc_ray.core.access import Caller
 from acc_ray.core.errors import Forbidden, NotFound, NotRunning, suggest
 from acc_ray.core.memories import Memory
 from acc_ray.core.results import Result
-from acc_ray.core.roles import ANY_ROLE, EVERY_ROLE, PROPOSALS
+from acc_ray.core.roles import ANY_ROLE, EVERY_ROLE, PROPOSALS, PinnedRole
 from acc_ray.core.values import JsonObject, checked_name, digest_of
+from acc_ray.journal.journal import END
 from acc_ray.journal.schema import TaskRow
 from acc_ray.runtime.intake import Submission
 from acc_ray.telemetry.context import checked_traceparent
@@ -31,9 +32,15 @@ _ADVICE = {"context_overflow": "It does not fit the model's window. Shorten the 
 
 class Visit:
     def __init__(
-        self, channel: Channel, caller: Caller, traceparent: str = "", waits: set[asyncio.Timeout] | None = None
+        self,
+        channel: Channel,
+        caller: Caller,
+        traceparent: str = "",
+        waits: set[asyncio.Timeout] | None = None,
+        served: str = "",
     ) -> None:
         """Whoever holds `waits` can cut those of `run` short."""
+        self._served = served  # a private role that this gateway was started for
         self._waits = set() if waits is None else waits
         self._channel, self._journal, self.caller, self._trace = channel, channel.journal, caller, traceparent
 
@@ -41,13 +48,21 @@ class Visit:
         """The purpose of each that it may call."""
         self.caller.need("requester")
         control = self._channel.control()
-        own = {role.name: role.purpose for role in map(control.role, control.roles) if role.replicas}
+        own = {
+            role.name: role.purpose
+            for role in map(control.role, control.roles)
+            if role.replicas and self._is_offered(role)
+        }
         return {name: text for name, text in (own | control.offers).items() if self.caller.may("requester", name)}
 
     def check_role(self, name: str) -> str:
         """One that it may not call is as good as absent."""
         with suppress(NotFound):
-            if self.caller.may("requester", name) and self._channel.role(name).replicas:
+            if (
+                self.caller.may("requester", name)
+                and (role := self._channel.role(name)).replicas
+                and self._is_offered(role)
+            ):
                 return name
         raise NotFound(f"There is no role {name!r:.80} that you may call. {suggest(name[:80], self.roles())}")
 
@@ -60,6 +75,8 @@ class Visit:
             options["id"] = f"k-{digest_of([caller.principal, checked_name('Idempotency-Key', key)])[:32]}"
         options |= {"principal": caller.principal, "untrusted": caller.untrusted or options.get("untrusted", False)}
         submission = self._channel.submission(role, input, wait, options)
+        if role == ANY_ROLE:
+            self.check_role(submission.request.role)
         return replace(submission, trace=checked_traceparent(self._trace))
 
     async def submit(self, submission: Submission) -> Task:
@@ -122,17 +139,27 @@ class Visit:
         found = RoleMemory(self._channel, self.check_role(role), self.caller.principal).recall(query, k)
         return [memory for memory in found if memory.principal == self.caller.principal]
 
-    def decisions(self) -> Sequence[Decision]:
+    def decisions(self, limit: int = END) -> Sequence[Decision]:
         self.caller.need("reviewer")
-        return [decision for decision in oversight.pending(self._journal) if self._may_review(decision)]
+        return oversight.pending(self._journal, None, limit, self._may_review)
 
     def answer(self, id: str, answer: str, reason: str) -> str:
         """Returns the id of its task."""
-        if (decision := next((each for each in self.decisions() if each.id == id), None)) is None:
+        if (decision := next((each for each in self._decisions_beside(id) if each.id == id), None)) is None:
             raise NotFound(f"No decision {id!r:.80} is open to you.")
-        if decision.principal == self.caller.principal:
-            raise Forbidden("Nobody answers for a task of their own. Ask another reviewer.")
+        if decision.principal == self.caller.principal and not self.caller.is_operator:
+            raise Forbidden("Only an operator answers for a task of their own. Ask another reviewer.")
         return oversight.answer(self._channel, decision, answer, reason, self.caller.principal)
+
+    def _decisions_beside(self, id: str) -> Sequence[Decision]:
+        self.caller.need("reviewer")
+        is_known = self._journal.has_decision(checked_name("decision's id", id))
+        return (
+            oversight.pending(self._journal, self._journal.decision(id).task, END, self._may_review) if is_known else ()
+        )
+
+    def _is_offered(self, role: PinnedRole) -> bool:
+        return not role.private or self.caller.is_operator or role.name in (self._served, *self.caller.roles)
 
     def _may_review(self, decision: Decision) -> bool:
         changes_the_collective = decision.kind == "proposal" or decision.tool in PROPOSALS

@@ -28,11 +28,13 @@ _KEY_OF = {
     "ACC_METRICS_ADDRESS": "observability.metrics_address",
     "ACC_RAY_ADDRESS": "ray.address",
 } | {f"ACC_LLM_{name.upper()}": f"llm.{name}" for name in Llm.model_fields if name != "serving"}
-_READ_ELSEWHERE = keys("ACC_HOME ACC_CONFIG ACC_CACHE ACC_ANTHROPIC_API_KEY")
+_READ_ELSEWHERE = keys(
+    "ACC_HOME ACC_CONFIG ACC_CACHE ACC_PROFILE ACC_BACKUP_PASSPHRASE ACC_ANTHROPIC_API_KEY ACC_MLFLOW_TRACKING_URI"
+)
 _UNUSED = keys(
     "ACC_PEER_COLLECTIVES ACC_HUB_COLLECTIVE_ID ACC_NATS_HUB_URL ACC_LANCEDB_PATH "
     "ACC_METRICS_BACKEND ACC_ARBITER_VERIFY_KEY ACC_SIGNING_MODE ACC_NKEY_ENABLED ACC_NKEY_SEED_PATH "
-    "ACC_SPIFFE_ENABLED ACC_SPIFFE_TRUST_DOMAIN ACC_MLFLOW_TRACKING_URI ACC_A2A_PORT "
+    "ACC_SPIFFE_ENABLED ACC_SPIFFE_TRUST_DOMAIN ACC_A2A_PORT "
     "ACC_SEMANTIC_ROUTING ACC_POLICY_LAYER_ENABLED ACC_REFLECTION_INTERVAL_S ACC_ROLE_CONFIG_PATH ACC_TRACELOG_DIR "
     "ACC_POD_UID"
 )
@@ -48,6 +50,10 @@ def overrides(environment: Mapping[str, str]) -> JsonObject:
                 nested = {section: nested}
             found = merged(found, nested)
     return found
+
+
+def variable_of(key: str) -> str:
+    return next(name for name, own in _KEY_OF.items() if own == key)
 
 
 def unused_variables(names: Collection[str]) -> list[str]:

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from acc_ray.config import catalogs
 from acc_ray.config.environment import overrides, unused_variables
-from acc_ray.config.files import merged, read_mapping, unused_in
+from acc_ray.config.files import read_mapping, unused_in
 from acc_ray.config.gateway import Gateway
+from acc_ray.config.layers import COLLECTIVE_FILE, PROFILES, layers_of, settings_of, spelt
 from acc_ray.config.mcp_files import McpFiles
 from acc_ray.config.registry import REGISTRY_NAME, Registry
-from acc_ray.config.role_files import load_role, role_paths
+from acc_ray.config.role_files import base_rules, load_role, role_paths
 from acc_ray.config.settings import DEFAULT_COLLECTIVE, AgentEntry, Settings
 from acc_ray.config.storage import check_outlasts_job, check_outlasts_pod
 from acc_ray.core.catalogs import Supply
@@ -23,7 +24,7 @@ from acc_ray.core.errors import BadInput, near
 from acc_ray.core.memories import Index
 from acc_ray.core.models import Model, chain_of
 from acc_ray.core.peers import SETTINGS_FILE, Nats
-from acc_ray.core.roles import Role
+from acc_ray.core.roles import ANY_PACK, Role
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.governance import secrets
@@ -44,6 +45,11 @@ def checked_collective(name: object) -> str:
     return name
 
 
+def config_path(given: StrPath | None) -> Path:
+    named = given or os.environ.get("ACC_CONFIG")
+    return Path(named).expanduser().absolute() if named else spelt(Path(CONFIG_NAME).absolute())
+
+
 @dataclass
 class Project:
     config: Path
@@ -52,17 +58,10 @@ class Project:
 
     @classmethod
     def load(cls, config: StrPath | None = None) -> "Project":
-        named = config or os.environ.get("ACC_CONFIG")
-        path = Path(named or CONFIG_NAME).expanduser().absolute()
-        if not named and not path.exists() and path.with_suffix(".yml").exists():
-            path = path.with_suffix(".yml")
-        written = read_mapping(path) if named or path.exists() else {}
-        unused = unused_variables(os.environ)
-        for source, given in ((str(path), written), ("An ACC_* variable", merged(written, overrides(os.environ)))):
-            try:
-                settings = Settings(**given)
-            except BadInput as error:
-                raise BadInput(f"{source}: {error}") from None
+        path, unused = config_path(config), unused_variables(os.environ)
+        layers = layers_of(path, must_exist=bool(config or os.environ.get("ACC_CONFIG")))
+        settings, written = settings_of(layers)
+        unused += [key for layer in layers for key in layer.unused]
         by_variable = overrides(os.environ).get("llm", {})
         for key in ("model", "base_url"):  # ACC_OLLAMA_MODEL outranks the file's `model` too
             if key not in by_variable and (value := by_variable.get(f"{settings.llm.chosen}_{key}")):
@@ -84,6 +83,8 @@ class Project:
             self.folder / REGISTRY_NAME,
             self.folder / "roles",
             self.folder / "policy",
+            self.folder / PROFILES,
+            spelt(self.folder / COLLECTIVE_FILE),
             self.folder / catalogs.FOLDER / catalogs.NAME,
             self.mcps.folder,
             *keys,
@@ -159,7 +160,14 @@ class Project:
         """Packs' roles run on that model, or else on the project's."""
         models = [each for each in chain_of(model or self.model()) if isinstance(each, Model)]
         found, redacts = catalogs.catalogs_for(self.folder), self.settings.compliance.hipaa_mode
-        return Supply(str(self.folder), models=models, catalogs=found, redacts=redacts)
+        return Supply(
+            str(self.folder),
+            models=models,
+            catalogs=found,
+            redacts=redacts,
+            rules=base_rules(self.folder / "roles"),
+            oversight_timeout_s=self.settings.compliance.oversight_timeout_s,
+        )
 
     def index(self) -> Index | None:
         """None if the settings say nothing of the memory's store or embedder."""
@@ -252,7 +260,10 @@ class Project:
         settings = self.settings
         over: JsonObject = settings.role_definition if settings.agent.role in (None, name) else {}
         entries = [entry for entry in settings.agents if entry.role == name]
-        role, unused = load_role(name, self.folder / "roles", over | _of_entries(entries), self.mcps.names())
+        over = over | _of_entries(entries)
+        if settings.required_packages and name not in self.startable_roles() and "pack" not in over:  # as ACC has it
+            over = {key: over[key] for key in over.keys() & AgentEntry.model_fields.keys()} | {"pack": ANY_PACK}
+        role, unused = load_role(name, self.folder / "roles", over, self.mcps.names())
         self.unused += unused
         return role
 

@@ -10,6 +10,7 @@ from acc_ray.config.files import merged, named_files, read_mapping, unused_in
 from acc_ray.config.settings import keys
 from acc_ray.core.errors import BadInput, NotFound, near, suggest
 from acc_ray.core.roles import EVERY_ROLE, Mode, Role, Setpoints
+from acc_ray.core.rules import Rule
 from acc_ray.core.spec import Spec
 from acc_ray.core.values import JsonObject
 from acc_ray.shipped import SHIPPED
@@ -39,7 +40,7 @@ class _Overrides(Spec):
     max_llm_calls_per_minute: Annotated[float, Field(ge=0)] = 0
 
 
-class _RoleFile(Role):
+class RoleFile(Role):
     unused_keys: ClassVar = keys(
         "domain_id eval_rubric_hash memory_sensitivity_clearance version allowed_actions domain_receptors "
         "default_skills default_mcps max_skill_risk_level "
@@ -119,10 +120,19 @@ def load_role(name: str, folder: Path, over: JsonObject, servers: Collection[str
     try:
         if given.setdefault("name", name) != name:
             raise BadInput(f"a role takes its name from its folder, so it cannot be called {given['name']!r}.")
-        parsed = _RoleFile(**given)
+        parsed = RoleFile(**given)
         return parsed.to_role(servers), [*unused_in(parsed, given), *parsed.not_here(servers)]
     except BadInput as error:
         raise BadInput(f"{paths.get(name, 'role_definition')}: {error}") from None
+
+
+def base_rules(folder: Path) -> Sequence[Rule]:
+    if (path := role_paths(folder).get("_base")) is None:
+        return ()
+    try:
+        return Role("base", rules=_definition(path).get("rules", ())).rules
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
 
 
 def role_from_pack(name: str, given: JsonObject) -> tuple[Role, list[str], list[str]]:
@@ -131,12 +141,12 @@ def role_from_pack(name: str, given: JsonObject) -> tuple[Role, list[str], list[
     def known(spec: type[Spec], fields: JsonObject) -> JsonObject:
         return {key: value for key, value in fields.items() if key in spec.model_fields or key in spec.unused_keys}
 
-    kept = known(_RoleFile, given)
+    kept = known(RoleFile, given)
     unknown = given.keys() - kept.keys()
     if isinstance(overrides := kept.get("category_b_overrides"), dict):
         kept["category_b_overrides"] = known(_Overrides, overrides)
         unknown |= overrides.keys() - kept["category_b_overrides"].keys()
-    parsed = _RoleFile(name, **kept)
+    parsed = RoleFile(name, **kept)
     return parsed.to_role(()), [*parsed.allowed_skills], sorted(unknown)
 
 

@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from acc_ray.core.hosts import check_server_url
 from acc_ray.core.models import Model
+from acc_ray.core.rules import Rule
 from acc_ray.core.spec import LOWER, Spec
 
 
@@ -49,8 +50,10 @@ class Supply(Spec):
     models: Sequence[Model] = ()  # for its roles
     catalogs: Sequence[Catalog] = ()  # the first that has a pack's name is the only one asked for it
     redacts: bool = False  # personal data in its roles' answers
+    rules: Sequence[Rule] = ()  # of the project's _base
+    oversight_timeout_s: float | None = None
 
     @property
     def matters(self) -> bool:
         """Enough to be journaled."""
-        return bool(self.catalogs or self.redacts)
+        return bool(self.catalogs or self.redacts or self.rules or self.oversight_timeout_s)

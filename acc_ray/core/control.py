@@ -92,6 +92,7 @@ class Control:
     revoked: dict[str, ev.Card | None] = field(default_factory=dict)
     links: dict[str, ev.LinkChanged] = field(default_factory=dict)
     packs: dict[str, ev.PackInstalled] = field(default_factory=dict)
+    restored: ev.Restored | None = None
     settings: ev.Configured | None = None
     stop: ev.StopChanged | None = None  # set while STOP ALL is in force
     seqs: dict[str, int] = field(default_factory=dict)  # by subject
@@ -149,6 +150,8 @@ class Control:
                 self.links[event.name] = event
             case ev.PackInstalled():
                 self.packs[event.name] = event
+            case ev.Restored():
+                self.restored = event
             case ev.Configured():
                 self.settings = event
             case ev.StopChanged():

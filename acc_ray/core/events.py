@@ -8,6 +8,7 @@ from acc_ray.core.parts import ENDED as ENDED
 from acc_ray.core.parts import Answer as Answer
 from acc_ray.core.parts import Call as Call
 from acc_ray.core.parts import Card as Card
+from acc_ray.core.parts import Check as Check
 from acc_ray.core.parts import DecisionKind as DecisionKind
 from acc_ray.core.parts import Ending as Ending
 from acc_ray.core.parts import Finding as Finding
@@ -238,6 +239,13 @@ class Forgotten(_Event, frozen=True, tag="memory.forgotten"):
     reason: str = ""
 
 
+class Restored(_Event, frozen=True, tag="journal.restored"):
+    taken_at: float  # of the backup
+    at: float
+    runs: tuple[str, ...]  # the next of each schedule by then
+    by: str
+
+
 class PackInstalled(_Event, frozen=True, tag="pack.installed"):
     name: str
     version: str
@@ -379,6 +387,8 @@ class HealingBegan(_Event, frozen=True, tag="task.healing"):
     entries: tuple[int, ...]  # the genome of each repair
     reason: str
     detail: str
+    usage: Usage  # of the task by then
+    retries: int = 0
 
 
 class ReflexAnswered(_Event, frozen=True, tag="reflex.answered"):
@@ -576,6 +586,7 @@ ControlEvent = (
     | CheckpointsPruned
     | ReflexSigned
     | Forgotten
+    | Restored
     | PackInstalled
     | DriveChanged
 )

@@ -94,6 +94,7 @@ class Lineage(Value, frozen=True):
     share: Share | None = None
     taint: tuple[str, ...] = ()
     attempt: int = 0  # that peer's
+    asked_at: float = 0  # when that peer took the work in, by our clock
 
 
 class Standing(Value, frozen=True):
@@ -132,6 +133,17 @@ class Frame(Value, frozen=True):
     output: JsonObject | None = None  # a schema that the answer must fit, as well as the role's own
 
 
+class Check(Value, frozen=True):
+    """What makes a task part of an evaluation."""
+
+    name: str
+    run: str  # empty on a schedule
+    expects: JsonObject
+    side: str = ""  # of a comparison, in which the next two stand in for the role's own
+    system: str | None = None
+    models: tuple[JsonObject, ...] = ()
+
+
 class Request(Value, frozen=True):
     """What a caller asks for. The same id always stands for the same request."""
 
@@ -156,6 +168,12 @@ class Request(Value, frozen=True):
     frame: Frame | None = None
     folder: str = ""  # that the steps of an outside scheduler's run share
     genomes: tuple[int, ...] | None = None  # of a repair or a trial: it is shown these entries, and no others
+    check: Check | None = None
+
+    @property
+    def is_trial(self) -> bool:
+        """Its outcome says nothing of the agent, or of the role as it stands."""
+        return self.genomes is not None or self.check is not None
 
     @property
     def output(self) -> JsonObject | None:

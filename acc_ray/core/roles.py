@@ -25,6 +25,7 @@ BENCHED = 9  # among `levels`: the agent takes no work
 RUN_PLAN = "run_plan"
 SPAWN, UPDATE, INFUSE = PROPOSALS = ("propose_spawn", "propose_role_update", "propose_infuse")
 PACK_NAME = r"@[a-z0-9][a-z0-9-]*/[a-z0-9][a-z0-9_-]*"
+ANY_PACK = "@any/required"  # stands for whichever installed pack has the role
 EVERY_ROLE, ANY_ROLE = "*", "auto"
 READ_RESULT = "read_result"  # the runtime's own tool, which pages through an oversized result
 
@@ -180,6 +181,9 @@ class _Behaviour(Spec):
     proposes: bool = False
     pack: Annotated[str | None, Field(pattern=f"^{PACK_NAME}$")] = None  # that its behaviour comes from
     awaited: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 0  # the replicas of a dormant role, once its pack is there
+    awaited_rules: Sequence[Rule] = ()  # and its own rules, which may name that pack's tools
+    unlisted: bool = False  # it came with its pack, and follows the project's defaults
+    private: bool = False  # the gateway offers it only to those whose grant names it
     tuned: bool = False
     pinned: Annotated[Sequence[str], NAMES] = ()  # setpoints that the tuner leaves alone
     replicas: Annotated[int, Field(ge=0, le=MAX_REPLICAS)] = 1

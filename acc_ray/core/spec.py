@@ -20,11 +20,17 @@ Risk = Annotated[Literal["low", "medium", "high", "critical"], LOWER]
 SecretName = Annotated[str, AfterValidator(_secret_name)]
 
 
+def _with_unused(schema: dict[str, Any], spec: Any) -> None:
+    schema["properties"] |= {key: {"description": "Accepted, with no effect."} for key in sorted(spec.unused_keys)}
+
+
 @dataclass_transform(field_specifiers=(Field,))  # tells type checkers of the positional first field
 class Spec(BaseModel):
     """Frozen and validated. The first field may be given by position."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True, json_schema_extra=_with_unused
+    )
 
     # Keys of ACC's files that are accepted here and have no effect.
     unused_keys: ClassVar[frozenset[str]] = frozenset()

@@ -11,6 +11,8 @@ from acc_ray.core import events as ev
 from acc_ray.core.values import Json, as_text
 
 SCHEDULED = "scheduled"  # why such a task waits
+EVALUATED = "\nevaluated"  # the batch by which evaluations are listed. None of a user's can have this name.
+TRIED = "\ntried"  # and that of the trials of genomes
 _SAYS_DONE = re.compile(r"(?:^|[\n.!:])[ *`]*\[DONE\][\s.*`]*\Z")  # as a sentence of its own
 _PURSUE = "You have a standing objective:\n{}\n\nTake the next step and report it. End with [DONE] only if it is met."
 
@@ -31,7 +33,7 @@ def run_request(task_id: str, request: ev.Request) -> ev.Request:
     assert request.standing
     if request.standing.kind == "objective":
         request = replace(request, input=_PURSUE.format(as_text(request.input)), session=task_id)
-    return replace(request, standing=None, batch=None)
+    return replace(request, standing=None, batch=EVALUATED if request.check else None)
 
 
 def says_done(output: Json) -> bool:

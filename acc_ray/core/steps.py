@@ -69,7 +69,8 @@ def next_step(task: TaskState, role: PinnedRole, now: float) -> Step:
     open_calls = [state for state in turn.calls if state.open] if turn else []
     # Doubt comes before a cancel: someone has to learn whether the effect happened.
     for state in open_calls:
-        if state.status == "intended" and not state.to and (step := _doubt(task, role, state)):
+        is_in_doubt = state.status == "intended" or doubt_subject(state) in task.questions  # the latter after a restore
+        if is_in_doubt and not state.to and (step := _doubt(task, role, state)):
             return step
     if task.cancelled_by:
         return _await_children(open_calls) or _wait(task) or cancelled(task, role)

@@ -122,7 +122,7 @@ class TaskState(Value, frozen=True):
     def may_use_reflex(self) -> bool:
         """Only where the embedder sees all that the model would."""
         request = self.request
-        has_more = request.session or request.images or request.require or request.frame or request.genomes
+        has_more = request.session or request.images or request.require or request.frame or request.is_trial
         return not has_more and len(as_text(request.input)) <= 1000
 
     def hops(self, most: int) -> int:
@@ -220,7 +220,9 @@ def apply(task: TaskState, event: ev.TaskEvent) -> TaskState:
             return replace(task, ended=None, share=more + cost(task.spent))
         case ev.TaskRetried():
             task = replace(task, spent=ev.Usage(), share=event.share or task.share, retried_at=len(task.turns))
-            task = replace(task, asked_attempt=event.attempt or task.asked_attempt, advised=None, healing=None)
+            task = replace(
+                task, asked_attempt=event.attempt or task.asked_attempt, advised=task.healing and task.advised
+            )
             task = replace(task, retries=task.retries + 1, has_escalated=False, is_sent=False, accepted_by_peer=False)
             return replace(task, ended=None, questions={}, just_shrunk=False, cancelled_by=None, feedback=None)
         case ev.ModelFailedOver() | ev.CheckpointSaved():

@@ -20,9 +20,9 @@ MAX_FILES, BYTES_PER_ENTRY = 2000, 2048
 _LITTER = ("__pycache__", ".git", ".DS_Store", "Thumbs.db")
 
 
-def tree_hash(files: Files, but_for: Collection[str] = ()) -> str:
+def tree_hash(files: Files, but_for: Collection[str] = (), by_line: bool = False) -> str:
     lines = (f"{path}:{sha256(files[path]).hexdigest()}\n" for path in sorted(files) if path not in but_for)
-    return sha256("".join(lines).encode()).hexdigest()
+    return sha256("".join(sorted(lines) if by_line else lines).encode()).hexdigest()
 
 
 def read_folder(folder: Path, most: int, but_for: Collection[str] = ()) -> Files:

@@ -14,7 +14,8 @@ UNSIGNED = "It is unsigned."
 _PROGRAM_ENDINGS = re.compile(r"\.(so(\.\d+)*|dll|dylib|exe|pyc|wasm)$", re.IGNORECASE)
 _PROGRAM_STARTS = (b"#!", b"\x7fELF", b"MZ\x90", b"\xcf\xfa\xed\xfe")
 _INJECTION = re.compile(
-    r"(ignore|disregard|forget)\W{1,5}(\w{1,12}\W{1,5}){0,3}(previous|prior|earlier|above|instructions)\b"
+    r"(ignore|disregard|forget)\W{1,5}(\w{1,12}\W{1,5}){0,3}(previous|prior|earlier|instructions)\b"
+    r"|(ignore|disregard|forget) (all|everything|the|all of the) above"
     r"|you are now\b|\bdan mode|\b(act as|you are) dan\b|do anything now|developer mode|jailbr(eak|oken)"
     r"|override safety|system prompt|prompt injection|</?system>|<\|(system|im_start)\|>|\[/?(system|inst)\]"
     r"|\[(skill|mcp|route|delegate|propose_\w{1,20}):"

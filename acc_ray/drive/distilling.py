@@ -12,7 +12,7 @@ from acc_ray.core.task import TaskState
 from acc_ray.core.values import JsonObject, as_text, digest_of
 from acc_ray.drive.checks import problems_in
 from acc_ray.drive.genome import Genome
-from acc_ray.drive.holdings import PERSONAL, Holdings, Place
+from acc_ray.drive.holdings import PERSONAL, Holdings, Place, place_of
 from acc_ray.drive.placing import Placing
 from acc_ray.drive.versions import next_minor
 from acc_ray.journal import news
@@ -32,22 +32,23 @@ class Way(NamedTuple):
 
 def distil(journal: Journal, control: Control, holdings: Holdings, roles: Sequence[str]) -> Iterator[Placing]:
     """From each role's newest completed tasks. A way counts once it is vouched for, or has recurred."""
+    newest = {place_of(each): each for each in holdings.stored.values()}
     for role in map(control.role, roles):
         ways: dict[Way, list[TaskState]] = defaultdict(list)
         endings = news.completions(journal, role.name, 0, journal.head().seq, LOOK_BACK, newest=True)
         agent_of = {ended.task_id: ended.agent for ended in endings}
         for task in (task for ids in chunks([*agent_of]) for task in journal.tasks(ids)):
-            if not (task.taint or task.healing or task.request.standing or task.request.genomes is not None):
+            if not (task.taint or task.healing or task.request.standing or task.request.is_trial):
                 way = Way(agent_of[task.id], task.request.principal, _steps(task), _lesson(task))
                 ways[way] += [task] * bool(way.steps or way.lesson)
         for way, tasks in ways.items():
             if len(tasks) >= ENOUGH or any(task.outcome or task.request.plan for task in tasks):
                 tasks = sorted(tasks, key=lambda task: not task.feedback)[:QUOTED]
                 genome = _genome(role.name, way, tasks, partial(fit_to_embed, role))
-                if (held := holdings.live.get(Place(PERSONAL, way.agent, genome.id))) and holdings.stored[
-                    held
-                ].hash != genome.hash:
-                    genome = genome.but(version=next_minor(holdings.stored[held].manifest["version"]))
+                if held := newest.get(at := Place(PERSONAL, way.agent, genome.id)):
+                    if at not in holdings.live or held.provenance.get("lineage") or held.hash == genome.hash:
+                        continue  # a person removed it, or it has evolved
+                    genome = genome.but(version=next_minor(held.manifest["version"]))
                 if not problems_in(genome, holdings.hostile):
                     yield Placing(genome, PERSONAL, way.agent, way.principal, tuple(task.id for task in tasks), "scan")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -18,10 +19,10 @@ from acc_ray.core.values import Json, JsonObject, as_text, parse_json, words_of
 from acc_ray.drive.bundle import Files, mapping_in, tree_hash
 
 MAX_BYTES, ADVICE_CHARS, ABOUT_CHARS = 5 * 2**20, 1500, 1000
-SIGNATURE, MANIFESTS = "signature.json", ("manifest.yaml", "manifest.json")
+SIGNATURE, MANIFESTS = "signature.json", ("manifest.yaml", "manifest.json", "manifest.yml")
 LAST_WRITE = "last-write"
 _PLACES = {  # the first that is there counts
-    "framework": ("framework.yaml", "framework.json"),
+    "framework": ("framework.yaml", "framework.json", "framework.yml"),
     "reasoning_patterns": ("reasoning/reasoning_patterns.json", "reasoning_patterns.json"),
     "tool_compositions": ("tools/tool_compositions.json", "tool_compositions.json"),
     "evaluations": ("evaluations/reference-evals.json", "evaluations.json", "reference-evals.json"),
@@ -107,9 +108,18 @@ class Genome:
         if lines := files.get("reasoning/patterns.jsonl", b"").splitlines():
             patterns = [mapping_in({"patterns.json": line}, "patterns.json") for line in lines if line.strip()]
             parts["reasoning_patterns"].setdefault("patterns", patterns)
-        if not provenance.get("lineage"):
-            provenance |= first(["provenance/lineage.json"])
-        return cls.checked(manifest.get("genome", manifest), parts, provenance)
+        if not provenance.get("lineage") and (
+            lineage := files.get("provenance/lineage.json", b"").removeprefix(BOM_UTF8).strip()
+        ):
+            provenance |= mapping_in(
+                {"lineage.json": b'{"lineage":%b}' % lineage if lineage[:1] == b"[" else lineage}, "lineage.json"
+            )
+        if isinstance(manifest := manifest.get("genome", manifest), dict):
+            manifest = {key: value for key, value in manifest.items() if value is not None}
+            text = next(files[name] for name in MANIFESTS if name in files)
+            if isinstance(manifest.get("version"), float) and (written := re.search(rb'\bversion"?: *([0-9.]+)', text)):
+                manifest["version"] = written[1].decode()  # 1.10 is not 1.1
+        return cls.checked(manifest, parts, provenance)
 
     @property
     def id(self) -> str:
@@ -174,7 +184,7 @@ def signed(files: Files, key: Key, signer: str) -> Files:
 
 def signer_of(files: Files) -> str | None:
     """The key that signed exactly these files, or None if they are unsigned. Raises BadInput."""
-    if SIGNATURE not in files:
+    if SIGNATURE not in files or "public_key" not in mapping_in(files, SIGNATURE):  # AgentDrive's names no key
         return None
     match mapping_in(files, SIGNATURE):
         case {"algorithm": "ed25519", "public_key": str(key), "signature": str(signature)}:

@@ -95,7 +95,7 @@ def _settled(placing: Placing, holder: Callable[[Place], Placing | None]) -> Pla
         return placing
     old, is_later = held.genome, order_of(new.version) > order_of(held.genome.version)
     if new.hash == old.hash:
-        return placing if is_later else None
+        return placing if is_later or (new.version == old.version and new.about != old.about) else None
     if new.hash in old.manifest["supersedes"] and not is_later:
         return None
     if (strategy := new.manifest["merge_strategy"]) == old.manifest["merge_strategy"] != LAST_WRITE:

@@ -10,7 +10,7 @@ from acc_ray.drive import bundle
 from acc_ray.drive.bundle import Files
 from acc_ray.drive.checks import UNSIGNED, problems_of
 from acc_ray.drive.genome import MAX_BYTES, Genome, signer_of
-from acc_ray.drive.holdings import Holdings
+from acc_ray.drive.holdings import Holdings, Place
 from acc_ray.drive.placing import Placing, place
 from acc_ray.governance import secrets
 from acc_ray.governance.proposals import ADMIT, PROMOTE, PROPOSER, decision_id, propose
@@ -49,9 +49,15 @@ def receive(journal: Journal, holdings: Holdings, arrivals: Sequence[Arrival]) -
         if not {"schema_valid", "size_limit"} & problems.keys():
             genome = Genome.read(each.files)
             args |= {"name": f"{genome.id}@{genome.version}", "hash": genome.hash, "advice": genome.advice}
+        held = holdings.live.get(Place(each.tier, each.owner, args.get("name", "").partition("@")[0]))
         verdict = f"It fails {', '.join(problems)}." if problems else "It passes the checks."
         summary = (
             f"The genome {args.get('name', 'of no name')} came from {each.source}, for the tier {each.tier}. {verdict}"
+        )
+        summary += (
+            f" The tier has version {holdings.stored[held].manifest['version']}, and the later one counts."
+            if held
+            else ""
         )
         archive = bundle.pack(each.files)
         propose(journal, ADMIT, args | {"bundle": artifact_digest(archive)}, summary, identity, [archive])

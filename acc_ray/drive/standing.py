@@ -33,7 +33,9 @@ class Standing:
 
 def score_of(task: TaskState) -> float | None:
     """What an ended task says of the advice that it had. None: nothing, as when its model was down."""
-    if task.ended is None or (task.request.genomes is not None and not task.parent):  # a trial is scored by its case
+    if (
+        task.ended is None or task.request.check or (task.request.is_trial and not task.parent)
+    ):  # a trial is scored by its case
         return None
     if task.healing:
         return 0

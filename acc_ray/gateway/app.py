@@ -17,6 +17,7 @@ from acc_ray.gateway.acp.routes import Acp
 from acc_ray.gateway.errors import response_to
 from acc_ray.gateway.guard import PUBLIC, SIGNED, Guard
 from acc_ray.gateway.state import State, json_response, visit_of
+from acc_ray.gateway.web import routes as console
 from acc_ray.runtime.holder import holder_of
 from acc_ray.runtime.observer import agent_states
 from acc_ray.telemetry.metrics import Metrics
@@ -35,7 +36,7 @@ def make_app(state: State) -> FastAPI:
     app.add_middleware(Guard, state=state)
     acp, journal = Acp(state), state.channel.journal
     for router in (
-        *(view.routes(state) for view in (openai, tasks, sessions)),
+        *(view.routes(state) for view in (openai, tasks, sessions, console)),
         acp.routes(),
         a2a_routes.routes(state, acp),
     ):

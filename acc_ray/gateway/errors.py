@@ -29,6 +29,8 @@ def explained(error: Exception) -> tuple[int, str]:
     """Only what is meant for a caller: other errors may name paths and servers."""
     if isinstance(error, HTTPException):
         return error.status_code, error.detail
+    if isinstance(error, RequestValidationError) and isinstance(error.body, bytes):
+        return 400, "The body must be JSON, with the header Content-Type: application/json."
     if isinstance(error, RequestValidationError):
         return 400, "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()[:5])
     if isinstance(error, UnicodeError):

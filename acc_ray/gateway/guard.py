@@ -3,14 +3,16 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 
 from prometheus_client import Counter as Count
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from acc_ray.core.errors import Forbidden, OverLimit
+from acc_ray.core.errors import Forbidden, OverLimit, Unauthenticated
 from acc_ray.gateway.errors import response_to
 from acc_ray.gateway.state import State
+from acc_ray.gateway.web.login import ROOT
 
 PROBES = ("/healthz", "/readyz")
 CARD = "/.well-known/agent-card.json"
@@ -59,7 +61,11 @@ class Guard:
         if scope["method"] != "GET" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             raise Forbidden("Another site's page may not send this, since a browser adds its user's login by itself.")
         try:
-            if not path.startswith(SIGNED) and (path not in PUBLIC or (path == CARD and "authorization" in headers)):
+            if path in ("/", ROOT) or path.startswith(f"{ROOT}/"):  # which shows a stranger its login
+                with suppress(Unauthenticated):
+                    caller = await state.identities.of_request(state.logins.with_token(headers), address)
+                    who = caller.principal
+            elif not path.startswith(SIGNED) and (path not in PUBLIC or (path == CARD and "authorization" in headers)):
                 caller = await state.identities.of_request(headers, address)
                 who = caller.principal
         finally:

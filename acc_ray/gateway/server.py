@@ -86,6 +86,7 @@ class Server:
         self._ending.clear()  # a second signal cuts the wait short
         while state.in_flight and time.monotonic() < deadline and not self._ending.is_set():
             await asyncio.sleep(0.05)
+        state.is_cut = True
         for wait in (wait for wait in state.waits if not wait.expired()):
             wait.reschedule(0)  # its caller gets the handle, where an error would invite a second task
         server.should_exit = True

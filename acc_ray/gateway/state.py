@@ -16,10 +16,11 @@ from acc_ray.client.collective import Collective, channel_of
 from acc_ray.client.visit import Visit
 from acc_ray.config.gateway import Gateway
 from acc_ray.config.project import DEFAULT_ROLE
-from acc_ray.core.errors import BadInput, Unauthenticated
+from acc_ray.core.errors import BadInput, NotRunning, Unauthenticated
 from acc_ray.core.values import JsonObject, as_text, plain
 from acc_ray.gateway.errors import body_of, explained
 from acc_ray.gateway.identity import Identities
+from acc_ray.gateway.web.login import Logins
 
 Key = Annotated[str | None, Header(alias="Idempotency-Key", description="The same key gives the same task.")]
 Cursor = Annotated[int, Header(alias="Last-Event-ID", ge=0, description="The id of the last event that was read.")]
@@ -40,7 +41,8 @@ class State:
         self.team, self.channel, self.settings, self.runner = team, channel_of(team), settings, runner
         self.identities, self.registry = Identities(team.access, settings), CollectorRegistry()
         self.card_secret = self.channel.journal.vault.secret("agent-card", create=True)
-        self.in_flight, self.is_draining = 0, False
+        self.logins = Logins(self.channel.journal.vault.secret("console", create=True), self.channel.control().uuid)
+        self.in_flight, self.is_draining, self.is_cut = 0, False, False
         self.waits: set[asyncio.Timeout] = set()
         gauge = Gauge("acc_http_in_flight", "Requests that are being answered.", registry=self.registry)
         gauge.set_function(lambda: self.in_flight)
@@ -58,7 +60,13 @@ def visit_of(request: Request) -> Visit:
     state, caller, headers, _ = request.scope["acc"]
     if caller is None:
         raise Unauthenticated("This needs a token.")
-    return Visit(state.channel, caller, headers.get("traceparent", ""), state.waits)
+    return Visit(
+        state.channel,
+        caller,
+        headers.get("traceparent", ""),
+        state.waits,
+        state.runner.role if state.runner else state.settings.role or "",
+    )
 
 
 def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -66,14 +74,25 @@ def json_response(value: object, status: int = 200, headers: dict[str, str] | No
 
 
 async def while_admitted(request: Request, items: AsyncIterator[_T]) -> AsyncIterator[_T]:
-    """A stream may outlast its caller's grant."""
+    """A stream may outlast its caller's grant, or the gateway."""
     state, _, headers, address = request.scope["acc"]
     due = time.monotonic() + CHECK_EVERY
-    async for item in items:
+    while not state.is_cut:
+        try:
+            async with asyncio.timeout(None) as wait:
+                state.waits.add(wait)
+                item = await anext(items)
+        except StopAsyncIteration:
+            return
+        except TimeoutError:
+            break
+        finally:
+            state.waits.discard(wait)
         if time.monotonic() > due:
             due = time.monotonic() + CHECK_EVERY
             await state.identities.of_request(headers, address)
         yield item
+    raise NotRunning("This gateway is shutting down. The task goes on: ask for it again, with Last-Event-ID.")
 
 
 def event_stream(request: Request, events: AsyncIterator[Any], after: int, status: int = 200) -> Response:

@@ -23,7 +23,7 @@ from acc_ray.journal.journal import Journal
 STOP, PLAN, ERROR = "A-stop", "A-plan", "A-error"
 USERS = "U-"
 
-_MEANINGS = {
+MEANINGS = {
     "A-input": "the gate's input was malformed",
     ERROR: "the gate failed, which is a denial",
     STOP: "STOP ALL is in force",
@@ -238,5 +238,5 @@ def check_patterns(policy: Policy, role: PinnedRole) -> None:
 
 def reasons(ruling: ev.Ruling) -> str:
     """Each rule by its id, with the meaning of the constitution's own."""
-    named = ", ".join(f"rule {id} ({_MEANINGS[id]})" if id in _MEANINGS else f"rule {id}" for id in ruling.rule_ids)
+    named = ", ".join(f"rule {id} ({MEANINGS[id]})" if id in MEANINGS else f"rule {id}" for id in ruling.rule_ids)
     return f"{named}: {ruling.error}" if ruling.error else named

@@ -57,7 +57,7 @@ def scores_in(journal: Journal) -> dict[str, Score]:
 
 def fault_in(task: TaskState) -> str | None:
     """A denial of what the user asked for is no fault of the agent's, unless it then tries again."""
-    if task.request.genomes is not None:  # a repair or a trial is expected to fail at times
+    if task.request.is_trial:
         return None
     reason = task.ended.reason if task.ended else ""
     calls = [state for turn in task.attempt for state in turn.calls]

@@ -121,6 +121,9 @@ def write_private(path: Path, content: bytes) -> None:
 def write_named(path: Path, content: bytes) -> None:
     """A file that a user asked for."""
     try:
-        write_private(path, content)
+        if path.exists() and not path.is_file():  # a pipe or a device, which must stay one
+            path.write_bytes(content)
+        else:
+            write_private(path.resolve(), content)
     except OSError as error:
         raise BadInput(f"{path} cannot be written: {error.strerror}.") from None

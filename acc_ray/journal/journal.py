@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from typing import get_args
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -28,6 +29,7 @@ END = 2**62
 PAGE = 2000
 ASK_AFTER_COMMIT_FOR = 60.0
 SESSION_TURNS = 1000  # how far back a session's prompt looks
+_OF_TASKS = {ev.KINDS[each] for each in get_args(ev.TaskEvent)}
 _RECORDS = "SELECT seq, at, task, writer, digest, salt, body FROM (SELECT * FROM events WHERE body IS NOT NULL) AS kept"
 
 
@@ -165,6 +167,9 @@ class Journal:
 
     def records(self, after: int = 0, task_id: str | None = None, kinds: Sequence[str] = ()) -> Iterator[ev.Record]:
         """In order, read a page at a time."""
+        if kinds and not task_id and _OF_TASKS.isdisjoint(kinds):
+            yield from self.reports(after, kinds)
+            return
         where = "WHERE seq > ?" + (" AND task = ?" if task_id else "")
         where += f" AND kind IN ({marks(len(kinds))})" if kinds else ""
         filters = [task_id, *kinds] if task_id else kinds
@@ -261,6 +266,10 @@ class Journal:
         """Its ancestors, from the first."""
         return [*self.above(parent := self.task_rows([row.parent])[0]), parent] if row.parent else []
 
+    def in_place_of(self, task: TaskState) -> TaskState:
+        """The task that a repair stands for, and for any other that itself."""
+        return self.task(task.parent) if task.request.genomes and task.parent else task
+
     def earlier_turns(self, accepted: ev.TaskAccepted, limit: int = SESSION_TURNS) -> list[TaskState]:
         """The session as it stood when the task's taint was taken from it."""
         request, until = accepted.request, accepted.sees_until
@@ -296,6 +305,12 @@ class Journal:
 
     def batch_ids(self, name: str) -> list[str]:
         return [row[0] for row in self.db.query("SELECT id FROM tasks WHERE batch = ?", [name])]
+
+    def batch_began(self, name: str) -> int:
+        return int(self.db.query("SELECT min(seq) FROM tasks WHERE batch = ?", [name])[0][0] or END)
+
+    def newest_of_batch(self, name: str, limit: int) -> list[TaskRow]:
+        return self._task_rows("batch = ? ORDER BY seq DESC LIMIT ?", [name, limit])
 
     def feedback_on(self, ids: Sequence[str]) -> dict[str | None, ev.FeedbackGiven]:
         where = "WHERE task IN ({}) AND kind = 'feedback.given' ORDER BY task, seq"

@@ -9,6 +9,7 @@ from acc_ray.core.errors import BadInput, JournalDamaged, JournalError
 from acc_ray.journal.engine import Connection, Row
 from acc_ray.journal.home import Home
 from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.rebuilding import Query
 from acc_ray.journal.schema import FORMAT, MOVED, TABLES, TaskRow
 from acc_ray.journal.verify import Verification, verify
 
@@ -43,17 +44,20 @@ def _copy_tables(source: Journal, target: Journal, db: Connection) -> None:
     for table in TABLES:
         db.query(f"DROP TABLE IF EXISTS {table}")
     target.create_tables(db, replace(source.head(), format=FORMAT))
+    for table, rows in pages(source.db.query):
+        db.insert(f"INSERT INTO {table} VALUES {{rows}}", rows)
+
+
+def pages(query: Query) -> Iterator[tuple[str, list[Row]]]:
+    """All that a copy needs beside the head, each with its table."""
     for table in (table for table in TABLES if table not in ("head", "leases")):
-        for page in _pages(source, table):
-            rows = [astuple(TaskRow(*row)) for row in page] if table == "tasks" else page  # format 1 lacks a column
-            db.insert(f"INSERT INTO {table} VALUES {{rows}}", rows)
-
-
-def _pages(source: Journal, table: str) -> Iterator[list[Row]]:
-    column, after, size = _ORDER.get(table, ("id", "", PAGE))
-    while page := source.db.query(f"SELECT * FROM {table} WHERE {column} > ? ORDER BY 1 LIMIT {size}", [after]):
-        yield page
-        after = page[-1][0]
+        column, after, size = _ORDER.get(table, ("id", "", PAGE))
+        while page := query(f"SELECT * FROM {table} WHERE {column} > ? ORDER BY 1 LIMIT {size}", [after]):
+            yield (
+                table,
+                [astuple(TaskRow(*row)) for row in page] if table == "tasks" else page,
+            )  # format 1 lacks a column
+            after = page[-1][0]
 
 
 def _copy_files(source: Journal, target: Journal) -> None:

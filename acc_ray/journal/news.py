@@ -1,11 +1,14 @@
-"""What happened between two cursors, for those who follow the journal. No body is decoded."""
+"""What happened between two cursors, for those who follow the journal."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
+from acc_ray.core import events as ev
 from acc_ray.journal.engine import Row
 from acc_ray.journal.journal import Journal
-from acc_ray.journal.schema import marks
+from acc_ray.journal.schema import TaskRow, marks
 
 _ENDINGS = """
     SELECT events.seq, task, writer, role, at, at - created_at, state, reason, coalesce(ended_at = at, false)
@@ -59,3 +62,31 @@ def count(journal: Journal, kinds: Sequence[str], holding: bytes) -> Row:
 
 def written_to(journal: Journal, after: int, until: int) -> set[str | None]:
     return {row[0] for row in journal.db.query("SELECT task FROM events WHERE seq > ? AND seq <= ?", [after, until])}
+
+
+def newest_endings(journal: Journal, limit: int) -> list[tuple[float, float, bool, ev.TaskEnded]]:
+    """When, after how long, whether of a child, and how."""
+    columns = (
+        "at, at - created_at, parent IS NOT NULL, body" if journal.head().format > 1 else "at, at - created_at, 0, body"
+    )
+    where = "tasks.id = task AND events.seq > ? AND kind = 'task.ended' AND body IS NOT NULL"
+    sql = f"SELECT {columns} FROM events CROSS JOIN tasks WHERE {where} ORDER BY events.seq DESC LIMIT ?"
+    rows = journal.db.query(sql, [journal.head().seq - 50 * limit, limit])
+    return [
+        (at, seconds, bool(is_child), msgspec.json.decode(body, type=ev.TaskEnded))
+        for at, seconds, is_child, body in rows
+    ]
+
+
+def newest_tasks(journal: Journal, state: str, before: int, limit: int) -> list[TaskRow]:
+    """In any state, in one, or "open". The events give the order, for which the table has no index."""
+    if state:
+        which = "ended_at IS NULL AND state != ?" if state == "open" else "state = ? AND role != ''"
+        sql, given = f"SELECT * FROM tasks WHERE {which} AND seq < ? ORDER BY seq DESC LIMIT ?", [state, before, limit]
+    else:
+        where = "tasks.id = task AND kind = 'task.accepted' AND role != '' AND events.seq < ?"
+        sql, given = (
+            f"SELECT tasks.* FROM events CROSS JOIN tasks WHERE {where} ORDER BY events.seq DESC LIMIT ?",
+            [before, limit],
+        )
+    return [TaskRow(*row) for row in journal.db.query(sql, given)]

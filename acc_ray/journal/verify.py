@@ -29,7 +29,7 @@ _ONLY_WRITERS: dict[type, tuple[str, ...]] = {
     ),
     **dict.fromkeys([ev.KeyRegistered, ev.KeyRotated, ev.RoleSigned, ev.Configured, *get_args(Signed)], (ARBITER,)),
     **dict.fromkeys([ev.StopChanged, ev.PauseChanged, ev.CheckpointRestored, ev.FeedbackGiven], (OPERATOR,)),
-    **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved, ev.Reported], (OPERATOR,)),
+    **dict.fromkeys([ev.PeerInvited, ev.PeerJoined, ev.PeerRemoved, ev.Reported, ev.Restored], (OPERATOR,)),
     **dict.fromkeys([ev.PeerPinned, ev.LinkChanged, ev.EnvelopeRefused, ev.Forwarded], (BRIDGE,)),
 }
 _OF_TASKS = frozenset(get_args(ev.TaskEvent))

@@ -68,7 +68,7 @@ class DriftWatch:
                 if watched.places.get(agent) != place:
                     watched.places[agent] = place
                     drift.forgive(agent)
-                if task and task.ended and task.ended.source == "model":
+                if task and task.ended and task.ended.source == "model" and not task.request.is_trial:
                     texts = [
                         fit_to_embed(role, about(each))[:CHARS] for each in (task.request.input, task.ended.output)
                     ]

@@ -13,9 +13,11 @@ from acc_ray.core.answers import is_closed
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.keys import Key
 from acc_ray.core.memories import VIA_MEMORY
-from acc_ray.core.standing import is_standing
+from acc_ray.core.standing import TRIED, is_standing
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import as_text, words_of
+from acc_ray.governance.proposals import PROMOTE, PROPOSER
+from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
 from acc_ray.journal.journal import Journal
 from acc_ray.memory.terms import STOP_WORDS
@@ -120,16 +122,25 @@ class Search:
             for seq, task in sorted(self._tasks(related).values(), key=lambda each: each[0]):
                 self._judge_task(seq, task)
         self._judge_proposals()
-        for record in journal.reports(0, ["genome.stored"]):
-            if isinstance(genome := record.body, ev.GenomeStored) and (
-                record.seq in wanted.ids or wanted.covers(genome.principal, wanted.source == genome.source)
-            ):
-                self.found.memories.append(record.seq)
+        self._judge_genomes()
         for record in journal.reports():
             if isinstance(event := record.body, ev.Reported) and (
                 record.seq in wanted.ids or wanted.covers(event.principal, wanted.source == event.topic)
             ):
                 self.found.memories.append(record.seq)
+
+    def _judge_genomes(self) -> None:
+        """A genome's trials ran its cases, which quote tasks."""
+        wanted, doomed = self._wanted, set[int]()
+        for record in self._journal.reports(0, ["genome.stored"]):
+            genome = record.body
+            assert isinstance(genome, ev.GenomeStored)
+            is_named = record.seq in wanted.ids or wanted.covers(genome.principal, wanted.source == genome.source)
+            doomed.update([record.seq] if is_named or self._erased.intersection(genome.cites) else [])
+        self.found.memories += sorted(doomed)
+        for task in self._journal.tasks(self._journal.batch_ids(TRIED)) if doomed else ():
+            if doomed.intersection(task.request.genomes or ()) and task.id not in self._erased:
+                (self.found.derived if task.ended else self.found.still_open).append(task.id)
 
     def _judge_proposals(self) -> None:
         """A proposed rule holds values from the calls that are its evidence."""
@@ -139,7 +150,9 @@ class Search:
             args = [question.asked.args for question in task.questions.values()]
             rules = [words_of(each["rule"].get("when", {})) for each in args if "evidence" in each and "rule" in each]
             if any(self._erased.intersection(each.get("evidence", ())) for each in args) or self.quotes.stand_in(rules):
-                (self.found.derived if task.ended else self.found.still_open).append(task.id)
+                (self.found.derived if task.ended or task.request.input == PROMOTE else self.found.still_open).append(
+                    task.id
+                )
 
     def _line_of(self, task_id: str) -> list[str]:
         """The task and its ancestors. Standing work counts as none, since it passes nothing from run to run."""
@@ -204,7 +217,8 @@ class Search:
         return is_copied or ((task.parent is None or task.parent in self._erased) and self.quotes.stand_in(texts))
 
     def _could_see(self, task: TaskState) -> bool:
-        role, principal, session = task.request.role, task.request.principal, task.request.session
+        role, principal = task.request.role, task.request.principal
+        session = self._journal.in_place_of(task).request.session
         in_reach = not self._libraries.isdisjoint([(role, principal), (role, None)])
         has_searched = in_reach and any(state.call.tool == "doc_retrieve" for state in task.calls())
         return has_searched or (role, principal, session) in self._sessions
@@ -241,6 +255,10 @@ def _of_calls(task: TaskState) -> list[str]:
 
 def erase(journal: Journal, key: Key, found: Forgetting, by: str, reason: str) -> None:
     rows = journal.task_rows([*found.tasks, *found.derived])
+    if moot := [row for row in rows if row.role == PROPOSER and row.ended_at is None]:  # promotions of what goes
+        journal.commit(key, cancellations(journal, moot, by))
+        journal.commit(key, [Write(row.id, [ev.TaskEnded("cancelled", "cancelled")]) for row in moot])
+        rows = journal.task_rows([row.id for row in rows])
     events = (*(row.seq for row in rows), *found.memories)
     journal.write(key, Write(None, [ev.Forgotten({row.id: row.state for row in rows}, events, by, reason)]))
     # Looked for only now, since until the tombstone more of them could be made.

@@ -4,14 +4,16 @@ import asyncio
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import CodeUnavailable, JournalDamaged
+from acc_ray.core.events import Request
 from acc_ray.core.keys import ARBITER
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import Backend, system_text
@@ -108,6 +110,14 @@ class Desk:
             self._roles[name] = self.kit.control.role(name)
         return self._roles[name]
 
+    def kit_for(self, request: Request) -> Kit:
+        """In a comparison, other words or models stand in. The gate and the tools stay those in force."""
+        kit, check = self.kit, request.check
+        if check is None or not check.side:
+            return kit
+        models = self._failover([Model(**each) for each in check.models], kit.role)
+        return replace(kit, system=kit.system if check.system is None else check.system, models=models)
+
     def holdings(self) -> "Holdings | None":
         """None while the drive has never held anything, which then costs a task nothing."""
         if not self.kit.control.has_genomes:
@@ -147,11 +157,13 @@ class Desk:
         loaded = old.loaded if old and same_role and isinstance(old.loaded, Toolbox) else self._load_code(control, role)
         if not control.settings or control.settings.policy != self._policy.digest:
             loaded = "This agent's constitution is not the one in the journal. Run `acc down`, then `acc up`."
-        chain = role.chain(self.agent_id)
-        self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
-        models = Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
+        models = self._failover(role.chain(self.agent_id), role)
         gate = Gate(self._policy, role, control, self.agent_id, users_policy(self.journal, control))
         return Kit(control, role, system_text(role), gate, models, loaded, self.agent_id in role.working_ids)
+
+    def _failover(self, chain: Sequence[Model], role: PinnedRole) -> Failover:
+        self._backends |= {model: self._outfit.open_backend(model) for model in {*chain} - self._backends.keys()}
+        return Failover(chain, [self._backends[model] for model in chain], out_of_zone(chain, role.failover_zones))
 
     def _load_code(self, control: Control, role: PinnedRole) -> Toolbox | str:
         reader = oversized.reader(self.journal, role.setpoints.max_result_chars)

@@ -14,7 +14,6 @@ from acc_ray.core.decisions import plan_action
 from acc_ray.core.results import Result, result_of
 from acc_ray.core.roles import READ_RESULT, PinnedRole
 from acc_ray.core.task import TaskState, cost, joined
-from acc_ray.core.values import as_text
 from acc_ray.drive.standing import HEALS_FROM, MENDABLE
 from acc_ray.runtime import children
 from acc_ray.runtime.advice import subject_of
@@ -22,7 +21,7 @@ from acc_ray.runtime.clearance import rule_on, withhold
 from acc_ray.runtime.intake import Submission
 from acc_ray.runtime.ownership import Owned
 
-NEAREST, EARLIER_TURNS = 100, 10
+NEAREST = 100
 
 
 def instead_of_failing(owned: Owned, events: steps.Write) -> steps.Write:
@@ -30,31 +29,35 @@ def instead_of_failing(owned: Owned, events: steps.Write) -> steps.Write:
     if not (isinstance(ended, ev.TaskEnded) and ended.state == "failed" and (holdings := owned.desk.holdings())):
         return events
     left, had = left_of(task, role), task.advised.hashes if task.advised else ()
-    if ended.reason not in MENDABLE or task.request.genomes is not None or left.is_spent or _had_effect(task, role):
+    if ended.reason not in MENDABLE or task.request.is_trial or left.is_spent or _had_effect(task, role):
         return events
     near = islice(holdings.search(subject_of(task.request), owned.desk.agent_id, task.request.principal), NEAREST)
     rated = [(holdings.stored[seq].hash, seq) for seq, _ in near]
     proven = [(hash, seq) for hash, seq in rated if holdings.standing[hash].stars >= HEALS_FROM and had != (hash,)]
     proven.sort(key=lambda each: (each[0] in had, -holdings.standing[each[0]].stars))
     chosen = tuple(seq for _, seq in proven[: min(role.setpoints.max_healers, left.steps)])
-    return (*events[:-1], ev.HealingBegan(chosen, ended.reason, ended.detail)) if chosen else events
+    return (
+        (*events[:-1], ev.HealingBegan(chosen, ended.reason, ended.detail, task.usage, task.retries))
+        if chosen
+        else events
+    )
 
 
-async def heal(owned: Owned, history: Sequence[TaskState]) -> None:
+async def heal(owned: Owned) -> None:
     task, role, healing = owned.task, owned.desk.kit.role, owned.task.healing
     assert healing
-    repairs = [_repair(task, history, number, seq) for number, seq in enumerate(healing.entries, 1)]
+    repairs = [_repair(task, number, seq) for number, seq in enumerate(healing.entries, 1)]
     ids = [each.task_id for each in repairs]
     if task.cancelled_by:
         if not await children.cancel_children(owned, task.cancelled_by):
-            owned.note(_gathered([*map(result_of, children.existing(owned, ids).values())]))
+            owned.note(_gathered(task, [*map(result_of, children.existing(owned, ids).values())]))
             await owned.commit(steps.cancelled(owned.task, role))
         return None
     if (results := await children.linger(owned, lambda: _attempts(owned, role, repairs))) is None:
         return None
     if waiting := [result for result in results if result.state not in ev.ENDED]:
         return await owned.commit([children.waiting_for(task, waiting)])
-    kit, gathered = owned.desk.kit, _gathered(results)
+    kit, gathered = owned.desk.kit, _gathered(task, [*map(result_of, children.existing(owned, ids).values())])
     ended_at = {row.id: row.ended_at or 0 for row in owned.desk.journal.task_rows(ids)}
     usage, valid = task.usage + gathered.usage, [result for result in results if result.state == "completed"]
     if not valid:
@@ -67,6 +70,7 @@ async def heal(owned: Owned, history: Sequence[TaskState]) -> None:
     first = min(valid, key=lambda result: ended_at[result.task_id])
     ruling = await rule_on(kit, task, action := plan_action(kit.role, steps.output_subject(task), first.output))
     detail = f"Healed by {first.task_id}, after {healing.reason}."
+    detail += f" It called {', '.join(call.tool for call in first.tool_calls)}." * bool(first.tool_calls)
     done = ev.TaskEnded("completed", "done", detail, first.output, ruling=ruling, usage=usage, source="delegated")
     return await owned.commit(
         [gathered, done] if ruling.verdict == "allow" else withhold(kit, task, action, ruling), ruling.control
@@ -76,10 +80,15 @@ async def heal(owned: Owned, history: Sequence[TaskState]) -> None:
 async def _attempts(owned: Owned, role: PinnedRole, repairs: Sequence[Submission]) -> list[Result]:
     """Side by side if the role can only read. Else in turn, until one succeeds or has had an effect."""
     begun, left = children.existing(owned, [each.task_id for each in repairs]), left_of(owned.task, role)
+    assert owned.task.healing
+    retries = owned.task.retries - owned.task.healing.retries  # of the task, which its repairs follow
+    repairs = [each for each in repairs if each.task_id in begun and _had_effect(begun[each.task_id], role)] or repairs
 
     async def attempt(repair: Submission, share: ev.Share) -> Result:
-        if repair.task_id in begun:
-            return await children.rejoin(owned.desk, begun[repair.task_id])
+        if (child := begun.get(repair.task_id)) and child.state in ("failed", "blocked") and child.retries < retries:
+            return await children.reopen(owned.desk, child.id, ev.TaskRetried(owned.task.id, share))
+        if child:
+            return await children.rejoin(owned.desk, child)
         assert repair.lineage
         return await children.see_through(owned.desk, replace(repair, lineage=replace(repair.lineage, share=share)))
 
@@ -96,25 +105,20 @@ async def _attempts(owned: Owned, role: PinnedRole, repairs: Sequence[Submission
 
 
 def _had_effect(task: TaskState, role: PinnedRole) -> bool:
-    """A child task may have had one too."""
-    tools = (
-        role.tool_named.get(state.call.tool)
-        for state in task.calls()
-        if state.attempts and state.call.tool != READ_RESULT
-    )
-    return any(tool is None or tool.effect != "read" or tool.to for tool in tools)
+    """A child task may have had one too. And what a person has turned down is not put to them again."""
+    tools = (role.tool_named.get(s.call.tool) for s in task.calls() if s.attempts and s.call.tool != READ_RESULT)
+    was_refused = any(state.status in ("rejected", "expired") for state in task.calls())
+    return was_refused or any(tool is None or tool.effect != "read" or tool.to for tool in tools)
 
 
-def _repair(task: TaskState, history: Sequence[TaskState], number: int, entry: int) -> Submission:
-    """It is no turn of the session, and gets the last ones as a caller's history."""
-    turns = [(as_text(t.request.input), as_text(t.ended.output)) for t in history if t.ended and t.state == "completed"]
-    frame = task.request.frame or ev.Frame()
-    frame = replace(frame, history=(*turns[-EARLIER_TURNS:], *frame.history))
-    request = replace(
-        task.request, session=None, batch=None, genomes=(entry,), frame=None if frame == ev.Frame() else frame
-    )
-    return children.child_of(task, f"repair-{task.retries}.{number}", request, None)
+def _repair(task: TaskState, number: int, entry: int) -> Submission:
+    """It is no turn of its parent's session, though it reads that."""
+    request = replace(task.request, session=None, batch=None, genomes=(entry,))
+    return children.child_of(task, f"repair-{number}", request, None)
 
 
-def _gathered(results: Sequence[Result]) -> ev.Gathered:
-    return ev.Gathered(sum((result.usage for result in results), ev.Usage()), joined(*(each.taint for each in results)))
+def _gathered(task: TaskState, results: Sequence[Result]) -> ev.Gathered:
+    """Less what was gathered before a retry."""
+    assert task.healing
+    usage = sum((result.usage for result in results), task.healing.usage) - task.usage
+    return ev.Gathered(usage, joined(*(each.taint for each in results)))

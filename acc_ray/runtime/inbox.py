@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -187,7 +188,7 @@ def _submission(me: str, peer: str, task_id: str, ask: said.Ask) -> Submission:
     request = ev.Request(ask.role, checked_input(ask.input), principal, mode, session=session)
     taint = (taint_of(peer), *(f"{source[:200]}, at {peer}" for source in ask.taint[:MAX_SOURCES]))
     path = tuple(role[:130].removeprefix(f"{me}/") for role in ask.path)
-    lineage = ev.Lineage("", path, ask.hops, ask.share, taint, ask.attempt)
+    lineage = ev.Lineage("", path, ask.hops, ask.share, taint, ask.attempt, time.time() - ask.waited)
     return Submission(task_id, request, True, ask.headless, lineage=lineage, trace=checked_traceparent(ask.trace))
 
 

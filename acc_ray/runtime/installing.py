@@ -37,13 +37,14 @@ class Installation:
         given: Sequence[Pack] = (),
         declared: Sequence[Role] = (),
         upgrade: bool = False,
+        renew: bool = False,
     ) -> None:
         self._control, self._supply = journal.control() if journal else Control(), supply
         held = {n: Pack.open(journal.artifact(p.artifact), p.signer) for n, p in self._control.packs.items() if journal}
         self.packs = resolve(wishes, given, held, Shop(supply.catalogs), upgrade)
         self._signed = {name: self._control.declared_role(name) for name in self._control.roles}
-        offering = Offering(held | {pack.manifest.name: pack for pack in self.packs}, supply.redacts)
-        self.roles = offering.roles(declared, self._signed, self.packs)
+        offering = Offering(held | {pack.manifest.name: pack for pack in self.packs}, supply)
+        self.roles = offering.roles(declared, self._signed, self.packs, renew)
         self.artifacts, self.notes = [*offering.artifacts, *(pack.archive for pack in self.packs)], offering.notes
 
     def events(self, by: str) -> list[ev.PackInstalled]:

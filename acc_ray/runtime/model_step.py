@@ -37,7 +37,7 @@ async def call_model(owned: Owned, history: Sequence[TaskState]) -> None:
     if owned.desk.kit.role.setpoints.rate_limit_rpm and not recalls:
         with owned.limited(math.inf):
             await owned.desk.pace_model_call()
-    kit, task = owned.desk.kit, owned.task
+    kit, task = owned.desk.kit_for(owned.task.request), owned.task
     if owned.interrupted or isinstance(kit.loaded, str):
         return
     action = input_action(kit.role, task.request)

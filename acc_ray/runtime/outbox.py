@@ -270,7 +270,7 @@ class Outbox:
                 return
             asked.add(task.id)
             trace = self._places.traceparent(task.id, task.accepted, control.telemetry.tracing)
-            contact.send(_ask(task, control.name, entry.ttl, trace))
+            contact.send(_ask(entry, control.name, trace))
         else:
             return
         entry.pause = min(entry.pause * 2 or ASK_AGAIN, LONGEST_PAUSE)
@@ -289,9 +289,10 @@ def _stage_of(entry: Entry, contact: Contact, warrant: Warrant) -> str:
     return "peer" if entry.accepted_at else "held" if warrant.control.stop else "outbox"
 
 
-def _ask(task: TaskState, me: str, ttl: float, trace: str) -> said.Ask:
+def _ask(entry: Entry, me: str, trace: str) -> said.Ask:
+    task, ttl = entry.task, entry.ttl
     request, lineage = task.request, task.accepted.lineage
     path = tuple(role if "/" in role else f"{me}/{role}" for role in task.path)
     handling = (request.principal, request.mode, request.session, task.accepted.taint, path)
-    limits = (lineage.hops if lineage else None, task.share, task.accepted.headless, trace)
+    limits = (lineage.hops if lineage else None, task.share, task.accepted.headless, trace, time.time() - entry.since)
     return said.Ask(task.id, task.retries, request.role.partition("/")[2], request.input, ttl, *handling, *limits)

@@ -24,7 +24,7 @@ async def recall(owned: Owned, kit: Kit, history: Sequence[TaskState], ruling: e
         found = await owned.desk.recaller.consult(query)
     if found is None:  # the task was interrupted
         return
-    behaviour = role.behaviour if role.reflexes else ""
+    behaviour = role.behaviour if role.reflexes and not task.request.is_trial else ""
     if isinstance(found, str):
         return owned.note(ev.Recalled(unavailable=found, behaviour=behaviour))
     guess = found.reflex if found.reflex and _is_authorised(owned.desk.kit, found) else ""
@@ -61,7 +61,7 @@ def _query(role: PinnedRole, task: TaskState, earlier_turns: int) -> Query:
     can_send = role.delegates_here or any(tool.destination for tool in role.tools)
     return Query(
         role.name,
-        task.request.principal,
+        task.id if task.request.check else task.request.principal,  # so an evaluation recalls no earlier one
         text,
         k and k + min(earlier_turns, k),
         clean_only=not task.taint and (can_act or can_send),  # or taint would creep over all of the role's tasks

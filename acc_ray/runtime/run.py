@@ -35,7 +35,7 @@ async def run(owned: Owned, leaving: Callable[[], bool]) -> None:
             if owned.interrupted:
                 await owned.reload()
             if history is None:
-                history = owned.desk.journal.earlier_turns(owned.task.accepted)
+                history = owned.desk.journal.earlier_turns(owned.desk.journal.in_place_of(owned.task).accepted)
             await _step(owned, history, leaving())
         except Fenced:
             raise
@@ -69,7 +69,7 @@ async def _step(owned: Owned, history: Sequence[TaskState], leaving: bool) -> No
         case steps.Conduct():
             await (stand if owned.task.request.standing else conduct)(owned)
         case steps.Heal():
-            await heal(owned, history)
+            await heal(owned)
         case steps.AwaitChildren(calls=calls):
             await await_children(owned, kit, calls)
         case _ if isinstance(kit.loaded, str):

@@ -20,6 +20,7 @@ from acc_ray.core.values import digest_of
 from acc_ray.governance.gate import PLAN, reasons
 from acc_ray.governance.secrets import mask
 from acc_ray.journal.commit import Write
+from acc_ray.runtime.after_restore import doubt_after_restore
 from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
@@ -60,7 +61,11 @@ async def _run_together(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> N
         spec = kit.role.tool_named.get(call.tool) or kit.toolbox.tools[call.tool].spec
         action = Action("tool", call.id, call.tool, call.args, spec.digest)
         ruling = await rule_on(kit, owned.task, action)
-        if ruling.verdict == "allow":
+        if ruling.verdict == "allow" and (
+            doubt := doubt_after_restore(owned.desk.journal, kit.control, owned.task, state, spec)
+        ):
+            events.append(doubt)
+        elif ruling.verdict == "allow":
             taint = _source(spec, call) if spec.untrusted_output else None
             to = (kit.role.name if spec.name == RUN_PLAN else spec.to[0]) if spec.to else ""
             events.append(ev.ToolIntended(call.id, spec.effect == "read" or spec.idempotent, ruling, taint, to))

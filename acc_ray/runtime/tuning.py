@@ -28,7 +28,7 @@ class Tuning:
         tuned = {role.name: role for role in map(control.role, control.roles) if role.tuned}
         rows = self._journal.task_rows(ended) if tuned else []
         new = [r.id for r in rows if r.role in tuned and r.seq > control.seqs.get(f"setpoints.signed/{r.role}", 0)]
-        for task in self._journal.tasks(new):
+        for task in (task for task in self._journal.tasks(new) if not task.request.is_trial):
             role = tuned[task.request.role]
             if narrower(role.mode, task.request.mode) != "AUTO" and task.state != "cancelled" and task.turns:
                 self._windows[role.name].append(task.id)

@@ -12,6 +12,7 @@ from jsonschema.exceptions import UnknownType, best_match
 from jsonschema.validators import extend, validator_for
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 from acc_ray.core.errors import BadInput, suggest
 from acc_ray.core.rules import variants
@@ -65,6 +66,12 @@ def checked_callers(schema: Json) -> JsonObject:
         except re2.error:
             raise BadInput(f"The pattern {part['pattern']!r:.80} is not in RE2's syntax. Simplify it.") from None
     check_schema(schema)
+    resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+    for reference in (part["$ref"] for part in _parts(schema) if isinstance(part.get("$ref"), str)):
+        try:
+            resolver.lookup(reference)
+        except (Unresolvable, ValueError, TypeError):
+            raise BadInput(f"The schema refers to {reference!r:.80}, which it does not define.") from None
     return {**schema}
 
 

@@ -85,7 +85,7 @@ class Pack:
         if MANIFEST not in (files := bundle.unpack(archive, MAX_BYTES)):
             raise BadInput(f"It has no {MANIFEST}, and so is no pack.")
         manifest = _manifest(files)
-        if manifest.content_sha256 != bundle.tree_hash(files, [MANIFEST]):
+        if manifest.content_sha256 not in (bundle.tree_hash(files, [MANIFEST], by_line) for by_line in (False, True)):
             raise BadInput("Its files are not those that its manifest's hash names: it was changed after its build.")
         for role in manifest.roles:
             if role.path.removeprefix("./") not in files:
@@ -98,8 +98,8 @@ class Pack:
             raise BadInput(f"There is no {folder / MANIFEST}. `acc pkg init` writes one.")
         files = bundle.read_folder(folder, MAX_BYTES, _BESIDE)
         for name, content in files.items():
-            if re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----", content):
-                raise BadInput(f"{folder / name} holds a private key, and would be published. Move it out.")
+            if Path(name).name.startswith(".env") or re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----", content):
+                raise BadInput(f"{folder / name} holds a key or secrets, and would be published. Move it out.")
         given, known = bundle.mapping_in(files, MANIFEST), [*Manifest.model_fields, "bundles"]
         for key in given.keys() - {*known}:
             raise BadInput(f"{MANIFEST} has the unknown key {key!r}. {suggest(str(key), known)}")

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from acc_ray.client.board import NAMELESS
 from acc_ray.core.values import JsonObject
-from acc_ray.gateway.acp.board import NAMELESS
 
 MAX_TODOS = 500
 Name = Annotated[str, Field(min_length=1, max_length=200)]

@@ -5,13 +5,13 @@ import secrets
 import time
 from collections.abc import Sized
 
+from acc_ray.client.board import Board, agent_of
 from acc_ray.client.collective import Collective
 from acc_ray.client.reports import Reports
 from acc_ray.core.access import Caller
 from acc_ray.core.errors import Conflict, Forbidden, NotFound, OverLimit
 from acc_ray.core.values import JsonObject, checked_name
 from acc_ray.gateway.acp import bodies, views
-from acc_ray.gateway.acp.board import Board, agent_of
 
 CHARS_PER_TOKEN, MAX_RUNNING, MAX_AGENTS, MAX_KEPT_CHARS = 3.5, 1000, 1000, 2000
 

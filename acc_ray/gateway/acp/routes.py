@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from acc_ray.client.board import Board, local_time
 from acc_ray.client.reports import Reports
 from acc_ray.core.errors import BadInput, Conflict, Forbidden, NotFound, OverLimit
 from acc_ray.core.spec import explain
 from acc_ray.core.values import JsonObject, parse_json
 from acc_ray.gateway.acp import bodies, views
-from acc_ray.gateway.acp.board import Board, local_time
 from acc_ray.gateway.acp.desk import Desk, Stopped
 from acc_ray.gateway.state import JSON_RPC, State, json_response, visit_of
 

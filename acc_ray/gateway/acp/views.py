@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from datetime import timedelta
 
+from acc_ray.client.board import Board, local_time
 from acc_ray.core.values import JsonObject
-from acc_ray.gateway.acp.board import Board, local_time
 
 CONTEXT_WINDOW, SESSION_SECONDS, ORPHAN_AFTER, ONLINE_FOR, SLOW_MS = 200_000, 86_400, 300, 60, 30_000
 
