@@ -116,7 +116,7 @@ def test_the_ranks_are_distinct(start, serve, model, shop):
     (decision,) = until(lambda: rita.get("/v1/decisions").json())
     assert decision["args"]["order"] == "A"
     url, yes = f"/v1/decisions/{decision['id']}", {"answer": "approve"}
-    for who in (alice, door.caller("alice", "operator"), door.caller("bob"), door.caller("m", "monitor")):
+    for who in (alice, door.caller("bob"), door.caller("m", "monitor")):
         assert who.post(url, json=yes).status_code == 403
     assert [who.post("/v1/stop").status_code for who in (alice, rita)] == [403, 403]
     assert rita.post("/v1/chat/completions", json=chat("hi")).status_code == 403

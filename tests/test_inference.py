@@ -108,6 +108,9 @@ def test_one_models_trouble_holds_up_no_other():
     app = SimpleNamespace(status="DEPLOY_FAILED", message="", deployments=deployments)
     states = [route_in(app, name, "vllm", "", True).state for name in "abcd"]
     assert states == ["ready", "starting", "asleep", "failed"]
+    for status, state in [("HEALTHY", "asleep"), ("UPDATING", "starting")]:  # an ingress with no replica
+        deployments["OpenAiIngress"] = deployment(status)
+        assert route_in(app, "c", "vllm", "", True).state == state
 
 
 def test_render_gives_vllm_its_scaling_parallelism_prefix_cache_and_parser():

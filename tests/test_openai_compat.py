@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from email.utils import formatdate
 
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import acc_ray as acc
 from acc_ray.core.text_calls import may_become_calls, recover_calls
+from acc_ray.memory.embedders import open_embedder
 from acc_ray.models.openai_wire import Assembly
 
 SSE = {"Content-Type": "text/event-stream"}
@@ -103,8 +105,23 @@ def test_a_servers_overflow_is_recognised(start, server):
     assert ending(start(on=server.model())).reason == "context_overflow"
 
 
-def test_the_output_schema_is_sent_until_the_server_refuses_it(start, server):
-    server.script.extend([(400, {}, b"response_format is not supported"), completion("yes")])
+def test_a_reasoning_model_gets_its_own_name_for_max_tokens_and_a_hopeless_429_is_not_waited_out(start, server):
+    server.script.extend([(400, {}, b"Use 'max_completion_tokens' instead."), (429, {}, b"Request too large for m")])
+    assert ending(start(on=server.model(max_tokens=9))).reason == "context_overflow"
+    assert [request.get("max_completion_tokens") for request in server.requests] == [None, 9]
+
+
+def test_a_text_that_is_too_long_for_a_served_embedder_is_cut(server):
+    too_long, vector = (400, {}, b"maximum context length"), {"data": [{"index": 0, "embedding": [1.0]}]}
+    server.script.extend([too_long, vector, too_long, vector])
+    with closing(open_embedder(server.model())) as embedder:
+        assert embedder.embed(["a", "b" * 2000]).shape == (2, 1)
+    assert server.requests[-1]["input"] == ["b" * 1000]
+
+
+@pytest.mark.parametrize("refusal", [b"response_format is not supported", b"Grammar error: uniqueItems"])
+def test_the_output_schema_is_sent_until_the_server_refuses_it(start, server, refusal):
+    server.script.extend([(400, {}, refusal), completion("yes")])
     assert start(on=server.model(), output={"enum": ["yes", "no"]}).run("clerk", "go").output == "yes"
     assert ["response_format" in request for request in server.requests] == [True, False]
 

@@ -132,7 +132,9 @@ class JetStream:
 
     async def _make_streams(self) -> None:
         guests, streams = self._guests(), self._client.jetstream(domain=self._settings.domain)
-        for name in {self._name, *guests} - self._made if guests else ():
+        for name in (
+            sorted({self._name, *guests} - self._made, key=self._name.__ne__) if guests else ()
+        ):  # its own first
             limits: dict[str, Any] = {"max_age": LIFETIME, "max_bytes": STREAM_BYTES, "discard": api.DiscardPolicy.NEW}
             await streams.add_stream(
                 name=stream_of(name), subjects=[subject("*", name)], retention=api.RetentionPolicy.WORK_QUEUE, **limits

@@ -8,7 +8,7 @@ from acc_ray.config.settings import Llm, keys
 from acc_ray.core.errors import BadInput
 from acc_ray.core.values import JsonObject
 
-_KEY_OF = {
+KEY_OF = {
     "ACC_DEPLOY_MODE": "deploy_mode",
     "ACC_COLLECTIVE_ID": "agent.collective_id",
     "ACC_AGENT_ROLE": "agent.role",
@@ -42,7 +42,7 @@ _UNUSED = keys(
 
 def overrides(environment: Mapping[str, str]) -> JsonObject:
     found: JsonObject = {}
-    for name, key in _KEY_OF.items():
+    for name, key in KEY_OF.items():
         if value := environment.get(name, "").strip():
             *sections, last = key.split(".")
             nested: JsonObject = {last: value}
@@ -53,12 +53,12 @@ def overrides(environment: Mapping[str, str]) -> JsonObject:
 
 
 def variable_of(key: str) -> str:
-    return next(name for name, own in _KEY_OF.items() if own == key)
+    return next(name for name, own in KEY_OF.items() if own == key)
 
 
 def unused_variables(names: Collection[str]) -> list[str]:
     """Raises for a near miss only: Kubernetes and users set variables that start with ACC_ too."""
-    known = {*_KEY_OF, *_READ_ELSEWHERE, *_UNUSED}
+    known = {*KEY_OF, *_READ_ELSEWHERE, *_UNUSED}
     for name in names:
         is_ours = (
             name.startswith("ACC_") and name not in known and not name.endswith(("_KEY", "_TOKEN", "_FILE", "_PORT"))

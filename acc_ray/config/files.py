@@ -1,10 +1,11 @@
 """Reading the YAML that people write."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.error import YAMLError
 
 from acc_ray.core.errors import BadInput
@@ -34,7 +35,11 @@ def read_text(path: Path) -> str:
 
 def mapping_in(text: str, path: Path | str) -> JsonObject:
     try:
-        found = YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        check_size(path, root := yaml.compose(text))  # first, since merge keys (<<) are expanded as values are made
+        found = root and yaml.constructor.construct_document(root)
+    except BadInput:
+        raise
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         hint = " Put quotes around a value that starts with *." if "alias" in str(problem) else ""
@@ -43,7 +48,6 @@ def mapping_in(text: str, path: Path | str) -> JsonObject:
         ) from None
     if not isinstance(found, dict | None):
         raise BadInput(f"{path} must hold lines of `key: value`, not a {type(found).__name__}.")
-    check_size(path, found)
     return without_blanks(found or {})
 
 
@@ -93,10 +97,21 @@ def check_size(path: Path | str, document: object) -> None:
     for _ in range(64):
         inner: list[object] = []
         for value in level:
-            inner += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+            inner += _inside(value)
             if count + len(inner) > MAX_VALUES:
                 raise BadInput(f"{path} holds more than {MAX_VALUES:,} values once its aliases are expanded.")
         if not inner:
             return
         level, count = inner, count + len(inner)
     raise BadInput(f"{path} nests deeper than 64 levels.")
+
+
+def _inside(value: object) -> Iterable[object]:
+    match value:
+        case dict():
+            return value.values()
+        case MappingNode():
+            return chain.from_iterable(value.value)
+        case SequenceNode():
+            return list(value.value)
+    return value if isinstance(value, list) else ()

@@ -23,6 +23,7 @@ from acc_ray.journal.home import Home, write_private
 from acc_ray.journal.schema import FORMAT, MOVED, SCHEMA, DecisionRow, Head, TaskRow, chunks, marks
 from acc_ray.journal.sqlite import Sqlite
 from acc_ray.journal.tables import FORGOTTEN
+from acc_ray.journal.turns import Turns
 from acc_ray.journal.vault import CHECKPOINTS, Vault
 
 END = 2**62
@@ -37,6 +38,7 @@ class Journal:
     def __init__(self, home: Home) -> None:
         self.home, self.db = home, _engine_of(home)
         self.vault = Vault(home, self.db)
+        self._turns = Turns()
         self._rotated: dict[str, tuple[int, Key | None]] = {}  # as of a control version
 
     @classmethod
@@ -273,25 +275,28 @@ class Journal:
     def earlier_turns(self, accepted: ev.TaskAccepted, limit: int = SESSION_TURNS) -> list[TaskState]:
         """The session as it stood when the task's taint was taken from it."""
         request, until = accepted.request, accepted.sees_until
-        ids = self.session_ids(request, until, limit) if until else []
-        if accepted.continues and not ids:
-            ids = self.session_ids(replace(request, session=accepted.continues), until, limit)
-        return self.tasks(ids, until)
+        ended = self._session(request, until, limit) if until else {}
+        if accepted.continues and not ended:
+            ended = self._session(replace(request, session=accepted.continues), until, limit)
+        found = {id: self._turns.get(id, ended_at, until) for id, ended_at in ended.items()}
+        for id, records in self.histories([id for id, task in found.items() if task is None], until).items():
+            found[id or ""] = task = replay(id or "", [record.body for record in records])
+            self._turns.keep(task, records)
+        return [*filter(None, found.values())]
 
-    def session_ids(self, request: ev.Request, until: int = END, limit: int = END) -> list[str]:
-        """With those of the sessions that it resumes, as they stood then.
+    def _session(self, request: ev.Request, until: int, limit: int) -> dict[str, float | None]:
+        """When each turn ended, with those of the sessions that it resumes.
 
         A session belongs to one role and one principal, so another's use of its id reads nothing of it.
         """
-        sql = "SELECT id, seq FROM tasks WHERE session = ? AND seq <= ? AND role = ? AND principal = ?"
-        ids, session = list[str](), request.session
-        while session and len(ids) < limit:
-            scope = [session, until, request.role, request.principal, limit - len(ids)]
-            rows = self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", scope)
-            ids += [row[0] for row in rows]
-            first = self.record(rows[-1][1]).body if rows else None
+        sql = "SELECT id, ended_at, seq FROM tasks WHERE session = ? AND seq <= ? AND role = ? AND principal = ?"
+        found, session = list[Row](), request.session
+        while session and len(found) < limit:
+            scope = [session, until, request.role, request.principal, limit - len(found)]
+            found += (rows := self.db.query(f"{sql} ORDER BY seq DESC LIMIT ?", scope))
+            first = self.record(rows[-1][2]).body if rows else None
             session, until = (first.continues, first.sees_until) if isinstance(first, ev.TaskAccepted) else (None, 0)
-        return ids[::-1]
+        return {id: ended_at for id, ended_at, _ in reversed(found)}
 
     def first_turn(self, request: ev.Request) -> ev.TaskAccepted | None:
         first = "SELECT min(seq) FROM tasks WHERE session = ? AND role = ? AND principal = ?"

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from acc_ray.core.errors import ModelError
 from acc_ray.core.models import Model
 from acc_ray.models.embedded.files import embedder_files
 
@@ -71,6 +73,9 @@ class _Embeddings(msgspec.Struct):
     data: list[_Embedding]
 
 
+_TOO_LONG = re.compile(r"answered 413|context|too (large|long|many tokens)|maximum", re.IGNORECASE)
+
+
 class Served:
     def __init__(self, model: Model) -> None:
         from yarl import URL
@@ -81,6 +86,17 @@ class Served:
         self._url = URL(f"{model.url}{'/v1' * (model.backend == 'ollama')}/embeddings")
 
     def embed(self, texts: Sequence[str]) -> Vectors:
+        """Servers refuse a text that is longer than their model takes, and with it all that came beside it."""
+        try:
+            return self._embed(texts)
+        except ModelError as error:
+            if not _TOO_LONG.search(str(error)) or max(map(len, texts)) < 100:
+                raise
+        if len(texts) == 1:
+            return self.embed([texts[0][: len(texts[0]) // 2]])
+        return np.concatenate([self.embed([text]) for text in texts])
+
+    def _embed(self, texts: Sequence[str]) -> Vectors:
         from acc_ray.models.endpoint import Response, read
 
         async def take(response: Response) -> Vectors:

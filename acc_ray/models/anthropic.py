@@ -1,10 +1,12 @@
 """Anthropic's Messages API, through its SDK."""
 
+import logging
 import re
 from typing import Any
 
 import anthropic
 import httpx2
+from msgspec.structs import replace
 
 from acc_ray.core.errors import ModelError
 from acc_ray.core.models import Model
@@ -22,10 +24,14 @@ _STATUS_OF = {"invalid_request_error": 400, "authentication_error": 401, "billin
 class Anthropic:
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._samples = True
         self._client: anthropic.AsyncAnthropic | None = None
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
-        model, request = self._model, _request(self._model, prompt)
+        model, request = (
+            self._model,
+            _request(self._model, prompt if self._samples else replace(prompt, temperature=None)),
+        )
         try:
             # Always as a stream, so that only silences are timed.
             async with self._connected().messages.stream(**request) as stream:
@@ -36,6 +42,10 @@ class Anthropic:
                         on_text(text)
                 return _reply(model, await stream.get_final_message())
         except anthropic.APIStatusError as error:
+            if error.status_code == 400 and "extra_body" in request and "temperature" in as_text(error.body or ""):
+                logging.getLogger(__name__).warning("The model %s takes no temperature, and goes without.", model)
+                self._samples = False
+                return await self.reply(prompt, on_text)
             status = _STATUS_OF.get(error.type or "", 500) if error.status_code == 200 else error.status_code
             raise failures.of_status(model, status, as_text(error.body or ""), error.response.headers) from None
         except (anthropic.APIConnectionError, httpx2.HTTPError) as error:

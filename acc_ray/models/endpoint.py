@@ -72,12 +72,14 @@ async def read_json(response: Response) -> Json:
 
 
 async def lines(response: Response) -> AsyncIterator[bytes]:
-    rest = b""
+    rest: list[bytes] = []  # joined only at a line's end, or one endless line would be copied again and again
     async for piece in _pieces(response):
-        *whole, rest = (rest + piece).split(b"\n")
-        for line in whole:
-            yield line.strip()
-    yield rest.strip()
+        *ended, last = piece.split(b"\n")
+        for line in ended:
+            yield b"".join([*rest, line]).strip()
+            rest = []
+        rest.append(last)
+    yield b"".join(rest).strip()
 
 
 def proxy_for(address: str) -> str | None:

@@ -12,7 +12,7 @@ from acc_ray.governance import secrets
 MAX_RETRY_AFTER = 3600
 _OVERFLOW = re.compile(r"context[ _](length|window|size)|maximum model length|too many tokens|prompt is too long", re.I)
 _OUT_OF_CREDIT = re.compile(r"insufficient_quota|spend_limit")
-_NO_TOOLS = re.compile(r"does not support tools|enable-auto-tool-choice|requires --jinja")
+_NO_TOOLS = re.compile(r"does not support tools|enable-auto-tool-choice|requires --jinja|thought_signature")
 _NOT_FOUND = {"ollama": "the model's name against `ollama list`", "anthropic": "the model's name"}
 
 
@@ -27,6 +27,8 @@ def api_key(model: Model) -> str | None:
 
 def of_status(model: Model, status: int, text: str, headers: Mapping[str, str]) -> ModelError:
     message = f"The model {model} answered {status}: {masked(model, text)}"
+    if status == 429 and "Request too large" in text:  # for the account's rate, so no wait would help
+        return ContextOverflow(message)
     if status == 429 and not _OUT_OF_CREDIT.search(text):
         return ModelBusy(message, _retry_after(headers))
     if status in (400, 422, 500) and _NO_TOOLS.search(text):

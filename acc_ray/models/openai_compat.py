@@ -1,5 +1,6 @@
 """Any server that speaks OpenAI's chat completions: vLLM, Llama Stack, llama.cpp, OpenAI itself."""
 
+import re
 from collections import deque
 from contextlib import suppress
 
@@ -13,16 +14,21 @@ from acc_ray.core.values import JsonObject
 from acc_ray.models.endpoint import Endpoint, Response, lines, read, read_json
 from acc_ray.models.openai_wire import Assembly, request_body
 
+_OF_THE_SCHEMA = re.compile(r"response_format|grammar|structured output|json schema", re.IGNORECASE)
+
 
 class OpenAICompat:
     def __init__(self, model: Model) -> None:
         self._model, self._endpoint = model, Endpoint(model)
         self._url = URL(f"{model.url}/chat/completions")
         self._refused: deque[JsonObject | None] = deque(maxlen=64)  # schemas. One caller's says nothing of another's.
+        self._is_reasoner = False  # one of OpenAI's, which have another name for max_tokens
         self._drops_tools: bool | None = None
 
     async def reply(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         body = request_body(self._model, prompt, on_text is not None, prompt.schema not in self._refused)
+        if self._is_reasoner and "max_tokens" in body:
+            body["max_completion_tokens"] = body.pop("max_tokens")
         data = msgspec.json.encode(body)
 
         async def take(response: Response) -> Reply:
@@ -40,9 +46,14 @@ class OpenAICompat:
         try:
             return await self._endpoint.send(self._url, data, take, stream=on_text is not None)
         except ModelError as error:
-            if type(error) is not ModelError or "response_format" not in body or "response_format" not in str(error):
+            if type(error) is not ModelError:
                 raise
-        self._refused.append(prompt.schema)  # the prompt holds the schema too, and every answer is checked
+            if "max_tokens" in body and "max_completion_tokens" in str(error):
+                self._is_reasoner = True
+            elif "response_format" in body and _OF_THE_SCHEMA.search(str(error)):
+                self._refused.append(prompt.schema)  # the prompt holds the schema too, and every answer is checked
+            else:
+                raise
         return await self.reply(prompt, on_text)
 
     async def close(self) -> None:

@@ -34,7 +34,8 @@ def route_in(app: Any, model: str, engine: str, url: str, is_listening: bool) ->
     states, said = (own.replica_states, own.message.strip()) if own else ({}, app.message.strip())
     running, problem = states.get("RUNNING", 0), said.rpartition("\n")[2][:400]
     ingress = (each for name, each in app.deployments.items() if name.startswith("OpenAiIngress"))
-    is_open = all(each.replica_states.get("RUNNING") for each in ingress) and is_listening
+    # Where every model may sleep, so does the ingress, and only a request wakes it.
+    is_open = is_listening and all(each.replica_states.get("RUNNING") or each.status == "HEALTHY" for each in ingress)
     if app.status == "DELETING":
         return Route(model, "down")
     if (own or app).status == "DEPLOY_FAILED" and not running:

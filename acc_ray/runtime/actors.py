@@ -190,6 +190,8 @@ class RayHost:
                     raise AccError(f"{member.name} could not start: {cause} {self._see_log(member)}") from None
                 await asyncio.sleep(0.2)  # it is restarting, or its name is not yet free
                 continue
+            except RayError as error:
+                raise AccError(f"Ray cannot start {member.name}: {str(error).strip().splitlines()[-1]}") from None
             if not self._site.is_of(site):
                 raise AccError(
                     f"This Ray cluster already runs a collective {self.namespace!r}, whose home is {site.home.path}. "

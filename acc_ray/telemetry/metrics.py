@@ -27,6 +27,7 @@ class Metrics:
         self._journal, self._agents, self._traced = journal, agents, traced
         self._name, self._cursor = journal.control().name, journal.head().seq
         self.registry = registry = CollectorRegistry()
+        registry.register(self)  # first, since it gives the counters their zeros
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"acc_{name}", meaning, ["collective", "role", *labels], registry=registry)
@@ -40,7 +41,6 @@ class Metrics:
         self._genomes = Counter("acc_drive_changes", meaning, ["collective", "what"], registry=registry)
         meaning, labels = "From acceptance to ending, waits included.", ["collective", "role"]
         self._seconds = Histogram("acc_task_duration_seconds", meaning, labels, buckets=_SECONDS, registry=registry)
-        registry.register(self)
         self._runner: web.ServerRunner | None = None
 
     async def listen(self, address: str) -> None:

@@ -11,7 +11,7 @@ from acc_ray.governance import secrets
 from acc_ray.journal.schema import chunks
 from acc_ray.memory.embedders import Vectors
 
-TIMEOUT = 10.0
+TIMEOUT, LOAD_TIMEOUT = 10.0, 120.0
 PAGE = 2000
 
 
@@ -23,12 +23,14 @@ class Milvus:
         self._name, self._client = name, MilvusClient(index.uri, token=token or "", timeout=TIMEOUT)
         self._exists = self._client.has_collection(name, timeout=TIMEOUT)
         if self._exists:
-            self._client.load_collection(name)
+            self._client.load_collection(name, timeout=LOAD_TIMEOUT)
 
     def keys(self) -> set[int]:
         keys: set[int] = set()
         if self._exists:
-            pages = self._client.query_iterator(self._name, PAGE, output_fields=["key"], consistency_level="Strong")
+            pages = self._client.query_iterator(
+                self._name, PAGE, output_fields=["key"], consistency_level="Strong", timeout=LOAD_TIMEOUT
+            )
             while page := pages.next():
                 keys.update(row["key"] for row in page)
             pages.close()
@@ -72,5 +74,7 @@ class Milvus:
         schema.add_field("vector", DataType.FLOAT_VECTOR, dim=dimensions)
         indexes.add_index("vector", index_type="AUTOINDEX", metric_type="IP")
         # There is one writer, and it must see what it wrote.
-        self._client.create_collection(self._name, schema=schema, index_params=indexes, consistency_level="Session")
+        self._client.create_collection(
+            self._name, schema=schema, index_params=indexes, consistency_level="Session", timeout=LOAD_TIMEOUT
+        )
         self._exists = True

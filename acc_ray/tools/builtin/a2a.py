@@ -1,6 +1,8 @@
 """Handing a task to an agent elsewhere, over A2A."""
 
 import asyncio
+import ssl
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from acc_ray.core.a2a import A2aAgent
@@ -23,13 +25,18 @@ def a2a_tool(agent: A2aAgent) -> AnyTool:
         import httpx2
         from a2a.utils.errors import A2AError
 
+        from acc_ray.models.endpoint import proxy_for
+
         headers = {"Idempotency-Key": ctx.idempotency_key}
         if agent.token_env:
             if not (token := secrets.read(agent.token_env)):
                 raise ToolError(secrets.missing(agent.token_env))
             headers["Authorization"] = f"Bearer {token}"
         timeout = httpx2.Timeout(REQUEST_TIMEOUT, read=agent.timeout)
-        async with httpx2.AsyncClient(headers=headers, timeout=timeout, trust_env=False) as http:
+        trust, proxy = ssl.create_default_context(), proxy_for(agent.url)
+        async with httpx2.AsyncClient(
+            headers=headers, timeout=timeout, trust_env=False, verify=trust, proxy=proxy
+        ) as http:
             client = await _connect(agent, http)
             try:
                 return await _see_through(agent, client, task, ctx.idempotency_key)
@@ -77,7 +84,8 @@ async def _see_through(agent: A2aAgent, client: "Client", text: str, key: str) -
     going_on = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING, TaskState.TASK_STATE_AUTH_REQUIRED)
     while task.status.state in going_on:
         await asyncio.sleep(pause := min(pause * 1.5, LONGEST_PAUSE))
-        task = await client.get_task(GetTaskRequest(id=task.id, history_length=0))
+        with suppress(A2AClientError):  # the task is there, and the tool's timeout ends the asking
+            task = await client.get_task(GetTaskRequest(id=task.id, history_length=0))
     if task.status.state == TaskState.TASK_STATE_COMPLETED:
         return "\n".join(map(_text, task.artifacts)) or _text(task.status.message)
     state = TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
