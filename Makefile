@@ -5,13 +5,12 @@ export PATH := $(PATH):$(CURDIR)/.tools/ollama/bin:$(CURDIR)/.tools/llama-server
 export PATH := $(PATH):$(CURDIR)/.tools/kustomize/bin:$(CURDIR)/.tools/promtool/bin:$(CURDIR)/.tools/docker-compose/bin
 export PATH := $(CURDIR)/.tools/opa/bin:$(PATH)
 
-.PHONY: demo test test-postgres lint policy peers bench constraints
+.PHONY: demo test test-postgres lint docs soak policy peers bench constraints
 
 demo: .venv/installed
 	$(BIN)/acc demo
 
 test: .venv/installed
-	$(BIN)/python -m compileall -q acc_ray # tests start hundreds of processes, which may not write bytecode
 	$(BIN)/pytest -q $(PARALLEL)
 
 test-postgres: .venv/installed
@@ -22,6 +21,12 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python docs/generate.py
+
+soak: .venv/installed
+	$(BIN)/python benchmarks/soak.py
 
 policy:
 	policies/build.sh
@@ -39,6 +44,8 @@ bench: .venv/installed peers
 	$(BIN)/python benchmarks/density.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/sizes.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/edge_footprint.py
 	$(BIN)/python benchmarks/tools.py
 	$(BIN)/python benchmarks/failover.py
 	$(BIN)/python benchmarks/small_models.py
@@ -56,6 +63,7 @@ constraints: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "acc-ray needs Python 3.11+: set PYTHON.")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q acc_ray # as pip does for a package that is not editable
 	touch $@
 
 .peers/installed: benchmarks/peers.txt

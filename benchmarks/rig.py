@@ -79,10 +79,13 @@ class Program:
                 self._command, cwd=self._folder, env=self._environment, stdout=log, stderr=log
             )
 
+    def family(self):
+        return [first := psutil.Process(self._process.pid), *first.children(recursive=True)]
+
     def kill(self):
         """With all its descendants, and no warning."""
         with suppress(psutil.NoSuchProcess):
-            for process in [first := psutil.Process(self._process.pid), *first.children(recursive=True)]:
+            for process in self.family():
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
         self._process.wait()

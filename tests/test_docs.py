@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ACC, ROOT, write
 
-PAGES = [ROOT / "README.md", ROOT / "clusters" / "edge" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "clusters" / "edge" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -45,3 +46,8 @@ def test_the_links_lead_somewhere(page):
             for line in re.findall(r"^#+ .*", text, re.MULTILINE)
         ]
         assert not anchor or anchor in headings, f"{target}#{anchor}"
+
+
+def test_the_generated_pages_are_those_of_the_code():
+    for name, text in runpy.run_path(str(ROOT / "docs" / "generate.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, "Run `make docs`."
