@@ -78,6 +78,33 @@ def test_an_approval_a_batch_and_a_schedule_from_before_do_not_act_unasked(start
 
 
 @pytest.mark.own_engine
+def test_a_restored_schedule_reuses_only_the_key_of_the_run_in_doubt(start, tmp_path, monkeypatch):
+    @acc.tool(effect="read")
+    def pay(context: acc.Context) -> str:
+        """Pay."""
+        return keys.append(context.idempotency_key) or "Paid."
+
+    def paying(prompt):
+        return "Done." if prompt.messages[-1]["role"] == "tool" else call("pay")
+
+    monkeypatch.setattr("acc_ray.runtime.standing_step.next_time", lambda _, after: time.time() + 0.2)
+    keys, team = [], start(pay, on=ScriptedModel(paying))
+    team.stop_all()
+    team.schedule("s", "@daily", "clerk", "go")
+    team.backup("b.accbak")
+    team.resume()
+    until(lambda: len(keys) >= 3)
+    team.stop()
+    before, keys[:] = [*keys], []
+    acc.restore("b.accbak", home=tmp_path / "new")
+    clerk = acc.Role("clerk", tools=[pay], memory=False)
+    with acc.testing.start([clerk], ScriptedModel(paying), home=tmp_path / "new") as new:
+        new.resume()
+        until(lambda: len(keys) >= 3)
+    assert {*keys} & {*before} == {before[0]}
+
+
+@pytest.mark.own_engine
 def test_a_peer_that_asks_again_after_a_restore_has_no_effect_unasked(world, shop, tmp_path, monkeypatch):
     monkeypatch.setattr("acc_ray.bridge.freshness.LIFETIME", 1)
     expert, script = EXPERT.but(tools=shop.tools(), mode="AUTO"), [call("refund", order="A"), said]
@@ -111,6 +138,7 @@ def test_it_is_encrypted_and_a_wrong_or_damaged_one_restores_nothing(start, mode
     for damaged in (whole[:-30], whole[:-200] + bytes(1) + whole[-200:]):
         with pytest.raises(acc.BadInput, match="damaged or cut short"):
             acc.restore(write("c.accbak", damaged), home=new)
+    assert not [*new.glob("keys/*"), *new.glob("seal*")]
     with pytest.raises(acc.BadInput, match="holds a collective"):
         acc.restore("b.accbak", home=home)
     with pytest.raises(acc.BadInput, match="is no backup"):

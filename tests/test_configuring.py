@@ -71,6 +71,9 @@ def test_any_text_reads_back_as_it_was_set(section, key, value):
     [
         ("llm.modle", "x", "Did you mean 'model'"),
         ("gateway.port", "many", "integer"),
+        ("agent.collective_id", "bad name", "collective"),
+        ("role_definition.purpos", "x", "Did you mean 'purpose'"),
+        ("bridge.url", "nats://token@hub", "password"),
         ("ray.address", None, "does not set"),
         ("journal.url", "postgresql://me:hunter2@db/x", "password"),
     ],

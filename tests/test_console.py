@@ -160,14 +160,16 @@ def test_the_terminal_does_the_same_at_80_by_24_and_no_text_moves_its_cursor(sta
     try:
         after([], "q quit")
         after(["4"], "Role: clerk")
-        after(["B42", "Enter"], "Approval: refund")
+        tmux("set-buffer", "B\n42", ";", "paste-buffer", "-p")
+        after([], "B 42")
+        after(["Enter", "Enter"], "Approval: refund")
         after(["F2"], "big-refund")
         until(lambda: "you:" not in tmux("capture-pane", "-p"))
         after(["Tab", "Tab", "Enter"], "Nothing needs you")
         after(["3"], "completed")
         screen = after(["Down", "Enter"], "Waterfall")
         assert r"[b]Paid[/b] \u001b[2J\u001b[1;1H\u009b\u000dout" in screen
-        assert screen.startswith(" 1 Overview") and shop.refunds == [("B42", 20_000)]
+        assert screen.startswith(" 1 Overview") and shop.refunds == [("B 42", 20_000)]
         after(["1"], "STOP ALL")
         after(["Tab", "Tab", "Enter"], "STOPPED")
         after([], "No call starts")

@@ -54,6 +54,25 @@ def test_two_versions_are_compared_and_the_role_stays_as_it_is(start):
     team = start(on=echo, purpose="New words.")
     done = team.evals.run(golden(output_contains="new"), versions=[1])
     assert (done.score, done.ok, team.run("clerk", "hi").output) == ("current 1/1, version 1 0/1", False, "New words.")
+    older = team.evals.run(golden(output_contains="old"), versions=[1])
+    assert [
+        case[0].tag for case in ElementTree.fromstring(eval_reports.junit(older)).iter("testcase") if len(case)
+    ] == ["skipped"]
+    assert (cut := team.evals.history(1)[0]).score == "version 1 1/1, 1 missing" and not cut.ok
+
+
+def test_numbers_are_expected_as_they_were_typed(start):
+    write("evals/a.yaml", "name: 1\nprompt: 19.95 2134\ntarget_role: clerk\nexpects: {output_contains: [19.90, 02134]}")
+    (verdict,) = start(on=ScriptedModel(said)).evals.run().verdicts
+    assert verdict.misses == ["The answer lacks '19.90'.", "The answer lacks '02134'."]
+
+
+def test_what_an_evaluation_hands_on_is_no_real_work_either():
+    roles = [acc.Role("clerk", delegates=["helper"], memory=False), acc.Role("helper", purpose="Help.", memory=False)]
+    with acc.testing.start(roles, ScriptedModel([call("ask_helper", task="go"), "Helped.", "Done."])) as team:
+        (verdict,) = team.evals.run(golden()).verdicts
+        (child,) = team._journal.tasks([row.id for row in team._journal.below(verdict.task_id)])
+        assert (child.request.is_trial, len(team.evals.history()[0].verdicts)) == (True, 1)
 
 
 def test_another_model_stands_in(start, server, spare):
@@ -76,6 +95,8 @@ def test_scheduled_runs_are_judged_and_join_the_history(start, monkeypatch):
     team = start(on=ScriptedModel(said))
     team.evals.schedule("@daily", golden(output_contains="bye"))
     assert until(team.evals.history)[0].verdicts[0].misses == ["The answer lacks 'bye'."]
+    with pytest.raises(acc.BadInput, match="same schedule"):
+        team.evals.schedule("@daily", golden("a b"), golden("a-b"))
     assert [*team.schedules()] == ["eval-g"]
 
 
@@ -97,9 +118,11 @@ def test_the_command_exits_by_the_verdict_and_reports_to_junit_and_mlflow(start,
     with HTTPServer(("127.0.0.1", 0), Tracker) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.server_port}")
-        done = cli("eval", "run", write("a.yaml", GOLDEN), "--junit", "j.xml", "--mlflow", "--home", home, code=1)
+        write("roles/clerk/role.yaml", "purpose: Edited since.")
+        done = cli("eval", "run", write("a.yaml", GOLDEN), "--junit", "out/j.xml", "--mlflow", "--home", home, code=1)
         server.shutdown()
-    assert ("lookup was not called" in done.stdout, ElementTree.parse("j.xml").getroot()[0].get("failures")) == (
+    assert "not its changed files" in done.stderr
+    assert ("lookup was not called" in done.stdout, ElementTree.parse("out/j.xml").getroot()[0].get("failures")) == (
         True,
         "1",
     )

@@ -106,7 +106,8 @@ def backup(file: Path) -> None:
 def restore(file: Path) -> None:
     """Bring a backup back, into a new --home or an empty database."""
     say(str(acc.restore(file, passphrase=_passphrase(confirm=False))))
-    say("Make sure that the original no longer runs, then run `acc up`. Tasks from before ask before each effect.")
+    say("Make sure that the original no longer runs, then run `acc up` with the same --home.")
+    say("Tasks from before ask before each effect.")
 
 
 def _passphrase(confirm: bool) -> str | None:

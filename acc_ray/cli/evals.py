@@ -1,5 +1,6 @@
 """`eval`."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -36,7 +37,12 @@ def run(
 
     goldens, tracker = load_goldens(sources or ()), eval_reports.Mlflow() if mlflow else None
 
+    if junit:
+        with suppress(OSError):  # writing it says why
+            junit.parent.mkdir(parents=True, exist_ok=True)
+
     def work(team: "acc.Collective") -> int:
+        _note_edits({each.target_role for each in goldens})
         done = team.evals.run(*goldens, versions=version or (), models=model or (), concurrency=concurrency)
         say_json(asdict(done) | {"ok": done.ok}) if as_json else show(done.tables())
         if junit:
@@ -46,6 +52,18 @@ def run(
         return int(not done.ok)
 
     raise typer.Exit(with_agents({each.target_role for each in goldens}, work))
+
+
+def _note_edits(roles: set[str]) -> None:
+    from acc_ray.cli.roles import journal
+    from acc_ray.client import versions
+    from acc_ray.config.project import Project
+
+    for role in filter(Project.load().has_role, sorted(roles)):
+        with suppress(acc.AccError):
+            signed = versions.version_of(opened := journal(), role, None)
+            if versions.diff(signed.definition, versions.from_files(opened, [role]).roles[0], ("", "")):
+                note(f"This tests version {signed.version} of {role}, not its changed files. See `acc role infuse`.")
 
 
 def schedule(

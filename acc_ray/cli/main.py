@@ -276,7 +276,7 @@ def main() -> None:
 
         completion_init()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     try:
         app([*rest, *words[literal:]], prog_name="acc", obj=given)
     except (AccError, TimeoutError) as error:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
 from acc_ray.config.editing import nested, with_key, without_key
 from acc_ray.config.files import mapping_in, read_text
 from acc_ray.config.layers import PROFILES, Layer, flattened, layer_of, layers_of, profiles_in, settings_of
-from acc_ray.config.project import Project, config_path
+from acc_ray.config.project import Project, checked_collective, config_path
 from acc_ray.config.role_files import RoleFile
 from acc_ray.config.settings import Settings
 from acc_ray.core.errors import BadInput, NotFound, suggest
@@ -22,7 +23,7 @@ from acc_ray.journal.home import write_named
 
 SCHEMAS: dict[str, type[Spec]] = {"config": Settings, "role": RoleFile, "plan": Plan, "eval": Golden}
 DEFAULT = "default"
-_PASSWORD = re.compile(r"(?<=://)([^:/@\s]*):\S*@|(password=)[^\s&]+")
+_PASSWORD = re.compile(r"(?<=://)([^:/@\s]*):\S*@|(password=)[^\s&]+|((?:nats|tls|wss?)://)[^:/@\s]+(?=@)")
 
 
 @dataclass(frozen=True)
@@ -82,14 +83,17 @@ def _setting(file: Path, text: str, path: list[str], written: str) -> tuple[str,
     """The value is read as YAML if the key takes that, and else as text."""
     readings: list[Json] = [written]
     with suppress(BadInput, KeyError):
-        if not isinstance(value := mapping_in(f"value: {written}", file)["value"], str):
+        if not isinstance(value := mapping_in(f"value: {written}", file)["value"], str | date) and " #" not in written:
             readings.insert(0, value)
     if _PASSWORD.search(written):
         raise BadInput("That holds a password, which would be in the file. Leave it out, or set a variable.")
     problems = []
     for value in readings:
         try:
-            settings_of([layer_of(file, mapping_in(new := with_key(text, path, value), file))])
+            found, _ = settings_of([layer_of(file, mapping_in(new := with_key(text, path, value), file))])
+            checked_collective(found.agent.collective_id or DEFAULT)
+            for key in found.role_definition.keys() - RoleFile.model_fields.keys() - RoleFile.unused_keys:
+                raise BadInput(f"role_definition has no key {key!r}. {suggest(key, RoleFile.model_fields)}")
             return new, {key: each for key, each in flattened(nested(path, value)) if each != {}}
         except BadInput as error:
             problems.append(f"{error} Nothing was changed.")
@@ -102,10 +106,15 @@ def _all(project: Project) -> Iterator[Setting]:
         given |= {key: layer for key, _ in flattened(layer.given)}
     values = project.settings.model_dump(mode="json")
     values["agent"]["collective_id"], values["llm"]["backend"] = project.collective(None), project.settings.llm.chosen
+    sources = {key: layer.source_of(key).removeprefix(f"{project.folder}/") for key, layer in given.items()}
+    for key in ("model", "base_url"):  # ACC_OLLAMA_MODEL outranks the file's `model` too
+        variable = sources.get(f"llm.{project.settings.llm.chosen}_{key}", "")
+        if variable.startswith("ACC_") and not sources.get(f"llm.{key}", "").startswith("ACC_"):
+            sources[f"llm.{key}"] = variable
     for key, value in flattened(values):
-        source = given[key].source_of(key).removeprefix(f"{project.folder}/") if key in given else DEFAULT
+        source = sources.get(key, DEFAULT)
         yield Setting(key, map_text(lambda text: _PASSWORD.sub(_hidden, text), value), source)
 
 
 def _hidden(found: re.Match[str]) -> str:
-    return f"{found[2]}***" if found[2] else f"{found[1]}:***@"
+    return f"{lead}***" if (lead := found[2] or found[3]) else f"{found[1]}:***@"

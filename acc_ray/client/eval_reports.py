@@ -25,14 +25,16 @@ def junit(evaluation: Evaluation) -> bytes:
 
     suites = xml.Element("testsuites")
     for side, own in evaluation.sides.items():
-        counts = {"tests": str(len(own)), "failures": str(sum(not each.passed for each in own)), "errors": "0"}
+        is_judged, missed = side == [*evaluation.sides][-1], str(sum(not each.passed for each in own))
+        counts = {"tests": str(len(own)), "failures" if is_judged else "skipped": missed, "errors": "0"}
         suite = xml.SubElement(suites, "testsuite", counts, name=text(side))
         for each in own:
             case = xml.SubElement(
                 suite, "testcase", classname=each.role, name=text(each.name), time=f"{each.millis / 1000}"
             )
             if not each.passed:
-                xml.SubElement(case, "failure", message=text(" ".join(each.misses))).text = text(each.output)
+                kind = "failure" if is_judged else "skipped"
+                xml.SubElement(case, kind, message=text(" ".join(each.misses))).text = text(each.output)
     return bytes(xml.tostring(suites, "utf-8", xml_declaration=True))
 
 

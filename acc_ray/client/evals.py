@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from acc_ray.client.channel import Channel, new_id
 from acc_ray.client.standing import StandingTask, establish, on_cron
 from acc_ray.client.task import Task
-from acc_ray.config.files import read_mapping
+from acc_ray.config.files import mapping_in, read_text
 from acc_ray.config.project import Project, StrPath
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table, clock
@@ -49,6 +50,7 @@ class Evaluation(Displayed):
     id: str
     at: float
     verdicts: list[Verdict]
+    total: int = 0  # more than its verdicts, if it was interrupted
 
     @property
     def sides(self) -> dict[str, list[Verdict]]:
@@ -59,11 +61,13 @@ class Evaluation(Displayed):
     @property
     def ok(self) -> bool:
         """Of two sides, the second is the one that is judged."""
-        return all(verdict.passed for verdict in [*self.sides.values()][-1])
+        return len(self.verdicts) >= self.total and all(verdict.passed for verdict in [*self.sides.values()][-1])
 
     @property
     def score(self) -> str:
-        return ", ".join(f"{side} {sum(v.passed for v in own)}/{len(own)}" for side, own in self.sides.items())
+        scores = [f"{side} {sum(v.passed for v in own)}/{len(own)}" for side, own in self.sides.items()]
+        missing = self.total - len(self.verdicts)
+        return ", ".join([*scores, f"{missing} missing"] if missing > 0 else scores)
 
     def tables(self) -> list[Table]:
         rows: dict[str, list[str]] = defaultdict(list)
@@ -90,7 +94,9 @@ def _goldens_in(source: Source) -> Iterator[Golden]:
     if not (paths := [Path(source)] if Path(source).is_file() else [path for path in below if path.name[0] != "."]):
         raise NotFound(f"There is no golden prompt in {source}. Write a YAML file with name, prompt and target_role.")
     for path in paths:
-        given = read_mapping(path)
+        given = mapping_in(
+            read_text(path), path, as_typed=("name", "prompt", "output_contains", "output_matches_regex")
+        )
         try:
             yield Golden(**given)
         except BadInput as error:
@@ -109,15 +115,18 @@ class Evals:
         """One version or model is compared with the role as it is, and two with each other."""
         if len(sides := [*dict.fromkeys([*versions, *models])]) > 2 or concurrency < 1:
             raise BadInput("Compare two versions or models at most, with a concurrency of 1 or more.")
-        goldens, run = load_goldens(sources), new_id()
-        requests = [self._request(each, run, side) for side in [*[None] * (len(sides) < 2), *sides] for each in goldens]
+        trials, run = [*product([*[None] * (len(sides) < 2), *sides], load_goldens(sources))], new_id()
+        requests = [self._request(each, run, side, len(trials)) for side, each in trials]
         ids = self._channel.loop.block(self._run_all(requests, concurrency))
         rows = {row.id: row for row in self._journal.task_rows(ids)}
         return self._evaluations([rows[id] for id in ids])[0]
 
     def schedule(self, cron: str, *sources: Source, timezone: str = "UTC") -> list[StandingTask]:
         """One schedule for each prompt, called `eval-NAME`."""
-        named = {re.sub(r"[^\w.-]+", "-", f"eval-{each.name}")[:64]: each for each in load_goldens(sources)}
+        named: dict[str, Golden] = {}
+        for each in load_goldens(sources):
+            if (other := named.setdefault(re.sub(r"[^\w.-]+", "-", f"eval-{each.name}")[:64], each)) is not each:
+                raise BadInput(f"{other.name!r} and {each.name!r} would get the same schedule. Rename one.")
         work = [(self._request(each, "", None), on_cron(name, cron, timezone)) for name, each in named.items()]
         return [establish(self._channel, *each) for each in work]
 
@@ -125,11 +134,11 @@ class Evals:
         """Of so many tasks, the newest first."""
         return self._evaluations(self._journal.newest_of_batch(EVALUATED, limit)[::-1])[::-1]
 
-    def _request(self, golden: Golden, run: str, side: int | Model | str | None) -> ev.Request:
+    def _request(self, golden: Golden, run: str, side: int | Model | str | None, total: int = 0) -> ev.Request:
         role = self._channel.role(golden.target_role)
         if "/" in role.name:
             raise BadInput(f"{golden.name} is for a peer's role. Evaluate it in that collective.")
-        check = ev.Check(golden.name, run, golden.expects.model_dump(mode="json", exclude_defaults=True))
+        check = ev.Check(golden.name, run, golden.expects.model_dump(mode="json", exclude_defaults=True), total=total)
         if isinstance(side, int):
             from acc_ray.client.versions import version_of
 
@@ -174,7 +183,7 @@ class Evals:
             run = check.run or f"scheduled {clock(row.created_at)[:-3]}"
             figures = (round(millis), task.usage.total_tokens, output, task.id)
             verdict = Verdict(check.name, row.role, check.side or CURRENT, not misses, misses, *figures)
-            found.setdefault(run, Evaluation(run, row.created_at, [])).verdicts.append(verdict)
+            found.setdefault(run, Evaluation(run, row.created_at, [], check.total)).verdicts.append(verdict)
         return [*found.values()]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import yaml
 from yaml import MappingNode, Node
 
+from acc_ray.core.errors import BadInput
 from acc_ray.core.values import Json
 
 
@@ -45,7 +46,10 @@ def nested(path: Sequence[str], value: Json) -> Json:
 
 def _deepest(text: str, path: Sequence[str]) -> tuple[MappingNode | None, tuple[Node, Node] | None, Sequence[str]]:
     """The last mapping on the path, its entry for the next key if it has one, and the keys that are left."""
-    holder = yaml.compose(text, yaml.SafeLoader)
+    try:
+        holder = yaml.compose(text, yaml.SafeLoader)  # whose marks, unlike ruamel's, stay by an empty value's key
+    except yaml.YAMLError:
+        raise BadInput("Put quotes around the URLs and other such values inside the file's { }.") from None
     if not isinstance(holder, MappingNode):
         return None, None, path
     while entry := next((each for each in holder.value if each[0].value == path[0]), None):

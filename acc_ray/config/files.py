@@ -1,11 +1,11 @@
 """Reading the YAML that people write."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, SequenceNode
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
 from ruamel.yaml.error import YAMLError
 
 from acc_ray.core.errors import BadInput
@@ -14,6 +14,11 @@ from acc_ray.core.values import JsonObject
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000  # with aliases expanded
+_HINTS = {
+    "alias": " Put quotes around a value that starts with *.",
+    r"'\t'": " Indent with spaces, not tabs.",
+    "'`'": " Take out the lines of ```.",
+}
 
 
 def read_mapping(path: Path) -> JsonObject:
@@ -33,16 +38,20 @@ def read_text(path: Path) -> str:
     return text
 
 
-def mapping_in(text: str, path: Path | str) -> JsonObject:
+def mapping_in(text: str, path: Path | str, as_typed: Collection[str] = ()) -> JsonObject:
+    """What stands under the keys `as_typed` is text, so that 19.90 does not become 19.9."""
     try:
         yaml = YAML(typ="safe", pure=True)
         check_size(path, root := yaml.compose(text))  # first, since merge keys (<<) are expanded as values are made
+        _keep_as_typed(root, as_typed, inside=False)
         found = root and yaml.constructor.construct_document(root)
     except BadInput:
         raise
     except (YAMLError, RecursionError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
-        hint = " Put quotes around a value that starts with *." if "alias" in str(problem) else ""
+        hint = next((hint for sign, hint in _HINTS.items() if sign in str(problem)), "")
+        if "\xa0" in text:
+            hint += " It has no-break spaces, as text from a web page does. Type plain ones."
         raise BadInput(
             f"{path}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}.{hint}"
         ) from None
@@ -115,3 +124,14 @@ def _inside(value: object) -> Iterable[object]:
         case SequenceNode():
             return list(value.value)
     return value if isinstance(value, list) else ()
+
+
+def _keep_as_typed(node: object, keys: Collection[str], inside: bool) -> None:
+    if isinstance(node, MappingNode) and keys:
+        for key, value in node.value:
+            _keep_as_typed(value, keys, key.value in keys)
+    elif isinstance(node, SequenceNode) and inside:
+        for value in node.value:
+            _keep_as_typed(value, keys, inside)
+    elif isinstance(node, ScalarNode) and inside and not str(node.tag).endswith(":null"):
+        node.tag = "tag:yaml.org,2002:str"

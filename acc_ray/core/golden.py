@@ -21,6 +21,12 @@ def _pattern(text: str) -> str:
         raise ValueError(f"it is no regular expression: {error}.") from None
 
 
+def _kinds(given: Sequence[str]) -> Sequence[str]:
+    if not {*(kinds := [kind.lower() for kind in given])} <= {"skill", "mcp"}:
+        raise ValueError("a kind is skill or mcp.")
+    return kinds
+
+
 class Expects(Spec):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -29,7 +35,7 @@ class Expects(Spec):
     latency_max_ms: Annotated[float | None, Field(ge=0)] = None
     output_contains: Texts = ()
     output_matches_regex: Annotated[str, AfterValidator(_pattern)] = ""
-    invocations_kind_contains: Texts = ()
+    invocations_kind_contains: Annotated[Texts, AfterValidator(_kinds)] = ()
     invocations_target_contains: Texts = ()
 
     def misses(self, task: TaskState, role: PinnedRole | None, millis: float) -> Iterator[str]:

@@ -142,6 +142,7 @@ class Check(Value, frozen=True):
     side: str = ""  # of a comparison, in which the next two stand in for the role's own
     system: str | None = None
     models: tuple[JsonObject, ...] = ()
+    total: int = 0  # of its run's tasks
 
 
 class Request(Value, frozen=True):

@@ -76,33 +76,41 @@ class Backup:
 
     def restore(self, home: Home, by: str) -> Verification:
         """The journal and the event that marks its restore commit together, so no agent finds one alone."""
-        header = self.header
         with Journal.starting(home), closing(Journal(home)) as target:
             if target.db.has_table("head"):
                 raise BadInput(f"{target.db} holds a collective, which is left as it is. Pass a new --home.")
             target.db.prepare()
-            for name, secret in header.keys.items():
-                target.vault.keep(name, secret, replace=True)
-            for name, content in header.files.items():
-                target.db.write_file(name, content)
-            with target.db.transaction() as db:
-                target.create_tables(db, replace(header.head, format=FORMAT))
-                for table, rows in self._pages():
-                    db.insert(f"INSERT INTO {table} VALUES {{rows}}", rows)
-                key = Key(OPERATOR, Ed25519PrivateKey.from_private_bytes(header.operator))
-                commit(
-                    db,
-                    lambda _: key,
-                    [Write(None, [ev.Restored(header.taken_at, time.time(), header.runs, by)])],
-                    time.time(),
-                )
-            if not (found := verify(target)):
-                with target.db.transaction() as db:
-                    for table in TABLES:
-                        db.query(f"DROP TABLE {table}")
-                raise JournalDamaged(f"Nothing was restored. Try an earlier backup. {found}")
+            try:
+                found = self._fill(target, by)
+            except BaseException:
+                target.db.remove_files()  # or the next collective here would be founded on these keys
+                raise
             target.mark_home()
             return found
+
+    def _fill(self, target: Journal, by: str) -> Verification:
+        header = self.header
+        for name, secret in header.keys.items():
+            target.vault.keep(name, secret, replace=True)
+        for name, content in header.files.items():
+            target.db.write_file(name, content)
+        with target.db.transaction() as db:
+            target.create_tables(db, replace(header.head, format=FORMAT))
+            for table, rows in self._pages():
+                db.insert(f"INSERT INTO {table} VALUES {{rows}}", rows)
+            key = Key(OPERATOR, Ed25519PrivateKey.from_private_bytes(header.operator))
+            commit(
+                db,
+                lambda _: key,
+                [Write(None, [ev.Restored(header.taken_at, time.time(), header.runs, by)])],
+                time.time(),
+            )
+        if not (found := verify(target)):
+            with target.db.transaction() as db:
+                for table in TABLES:
+                    db.query(f"DROP TABLE {table}")
+            raise JournalDamaged(f"Nothing was restored. Try an earlier backup. {found}")
+        return found
 
     def _pages(self) -> Iterator[Any]:
         return (page for page in iter(self._next, None) if page[0] in TABLES)

@@ -175,6 +175,10 @@ class Postgres:
         with self._writing:
             self._try("writer", lambda db: db.query(sql, [name, content]))
 
+    def remove_files(self) -> None:
+        with self.transaction() as db:
+            db.query("DELETE FROM files")
+
     def file_names(self) -> list[str]:
         return [row[0] for row in self.query("SELECT name FROM files")]
 

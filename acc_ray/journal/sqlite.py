@@ -118,6 +118,10 @@ class Sqlite:
         if replace or not (self._folder / name).exists():
             write_private(self._folder / name, content)
 
+    def remove_files(self) -> None:
+        for name in self.file_names():
+            (self._folder / name).unlink()
+
     def file_names(self) -> list[str]:
         return [str(path.relative_to(self._folder)) for pattern in _FILES for path in self._folder.glob(pattern)]
 

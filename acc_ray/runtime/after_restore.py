@@ -35,3 +35,13 @@ def _may_have_run(journal: Journal, restored: ev.Restored, seq: int, task: TaskS
     lineage = journal.task(first.id).accepted.lineage
     was_asked_before = lineage is not None and 0 < lineage.asked_at < restored.at
     return first.seq < seq or was_asked_before or (first.batch is not None and journal.batch_began(first.batch) < seq)
+
+
+def idempotency_key(journal: Journal, control: Control, task_id: str, call_id: str) -> str:
+    """A restored schedule counts its runs from the backup again, so its later ones must not get the original's keys."""
+    restores = []
+    if control.restored and task_id.startswith("schedule:"):
+        (run,) = journal.task_rows(["/".join(task_id.split("/")[:2])])
+        events = (each.body for each in journal.records(kinds=["journal.restored"]) if each.seq < run.seq)
+        restores = [each.at for each in events if isinstance(each, ev.Restored) and run.id not in each.runs]
+    return digest_of([control.uuid, task_id, call_id, *restores])[:32]

@@ -34,6 +34,8 @@ def child_of(
     own, hops = task.request, task.accepted.lineage.hops if task.accepted.lineage else None
     lineage = ev.Lineage(task.id, task.path, hops, share, joined(task.taint, taint))
     request = replace(request, principal=own.principal, mode=own.mode)
+    if own.check and not request.check and "/" not in request.role:  # it is no more real work than its parent
+        request = replace(request, check=ev.Check(own.check.name, own.check.run, {}))
     return Submission(f"{task.id}/{name}", request, True, task.accepted.headless, lineage=lineage)
 
 

@@ -16,11 +16,10 @@ from acc_ray.core.errors import OutcomeUnknown, ToolError
 from acc_ray.core.roles import RUN_PLAN, ToolSpec
 from acc_ray.core.steps import not_run
 from acc_ray.core.task import CallState
-from acc_ray.core.values import digest_of
 from acc_ray.governance.gate import PLAN, reasons
 from acc_ray.governance.secrets import mask
 from acc_ray.journal.commit import Write
-from acc_ray.runtime.after_restore import doubt_after_restore
+from acc_ray.runtime.after_restore import doubt_after_restore, idempotency_key
 from acc_ray.runtime.clearance import ask, hold_if_stopped, rule_on
 from acc_ray.runtime.desk import Kit
 from acc_ray.runtime.ownership import Owned
@@ -101,7 +100,7 @@ async def _run(owned: Owned, kit: Kit, call: ev.Call, spec: ToolSpec, arguments:
     task, is_read, began = owned.task, spec.effect == "read", time.monotonic()
 
     def context() -> Context:
-        key, workspace = digest_of([kit.control.uuid, task.id, call.id])[:32], kit.toolbox.workspace
+        key, workspace = idempotency_key(owned.desk.journal, kit.control, task.id, call.id), kit.toolbox.workspace
         request, root = task.request, workspace.root if workspace else None
         return Context(key, task.id, request.principal, root, kit.role.secrets or (), request.folder)
 

@@ -79,11 +79,13 @@ class Console(App[None]):
     async def _press(self, event: Button.Pressed) -> None:
         if link := getattr(event.button, "link", None):
             await self._go(link)
-        else:
+        elif event.button.is_attached:
             await self._send(event.button.query_ancestor(Filled), event.button.name or "")
 
     @on(Input.Submitted)
     async def _submit(self, event: Input.Submitted) -> None:
+        if not event.input.is_attached:  # Enter came twice, and the first has drawn the page afresh
+            return
         filled = event.input.query_ancestor(Filled)
         await self._send(filled, filled.form.buttons[0]) if len(filled.form.buttons) == 1 else self.action_focus_next()
 

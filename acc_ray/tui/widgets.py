@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.table import Table as Grid
 from rich.text import Text
 from textual.containers import HorizontalGroup, VerticalGroup
+from textual.events import Paste
 from textual.widget import Widget
 from textual.widgets import Button, Input, OptionList, Select, Static
 from textual.widgets.option_list import Option
@@ -24,6 +25,11 @@ class Choices(OptionList):
         self.links = [link for _, link in rows]
 
 
+class _Line(Input):
+    def on_paste(self, event: Paste) -> None:
+        event.text = " ".join(event.text.splitlines())  # Input itself keeps only the first
+
+
 class Filled(VerticalGroup):
     def __init__(self, form: Form) -> None:
         super().__init__()
@@ -37,7 +43,7 @@ class Filled(VerticalGroup):
                 value = each.value if each.value in each.options else each.options[0]
                 small.append(Select(options, value=value, allow_blank=False, name=each.name, compact=True))
             else:
-                yield Input(each.value, each.label, name=each.name, compact=True)
+                yield _Line(each.value, each.label, name=each.name, compact=True)
         look = "error" if self.form.is_grave else "primary"
         buttons = (Button(label, look, name=label, compact=True) for label in self.form.buttons)  # type: ignore[arg-type]
         yield HorizontalGroup(*small, *buttons)
