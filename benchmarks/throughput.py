@@ -77,14 +77,32 @@ def report(load, figures):
     sys.stdout.flush()
 
 
+def chart(load, figures, path):
+    from matplotlib import pyplot
+
+    rates = dict(sorted(((name, row["tasks_per_s"]) for name, row in figures.items()), key=lambda item: item[1]))
+    rates.pop(FLOOR, None)
+    _, axes = pyplot.subplots(figsize=(7, 0.9 + len(rates) * 0.3), layout="constrained")
+    for label, group, colour in (("durable", [*OURS, *DURABLE], "#1f6feb"), ("stores nothing", PLAIN, "#aab2bd")):
+        places, widths = zip(*((at, rates[name]) for at, name in enumerate(rates) if name in group), strict=True)
+        axes.bar_label(axes.barh(places, widths, color=colour, label=label), fmt="{:,.0f}", padding=3)
+    axes.set(yticks=range(len(rates)), yticklabels=rates, xlabel=f"Tasks a second, {load.name}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    pyplot.savefig(path, dpi=120)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers", help="the venvs that `make peers` makes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=[*OURS, FLOOR, *PLAIN, *DURABLE])
+    parser.add_argument("--chart", type=Path, help="gets a picture of the first load")
     args = parser.parse_args()
     for load in LOADS:
-        report(load, measure(load, args.only or [*OURS, FLOOR, *PLAIN, *DURABLE], args.rounds, args.peers))
+        report(load, figures := measure(load, args.only or [*OURS, FLOOR, *PLAIN, *DURABLE], args.rounds, args.peers))
+        if args.chart and load is LOADS[0]:
+            chart(load, figures, args.chart)
     print("\nGate, microseconds a decision:", json.dumps(gate.measure()))
 
 

@@ -19,7 +19,8 @@ def commands(command=None, path="acc"):
     arguments = [each for each in command.params if each.param_type_name == "argument"]
     usage = " ".join([path, *(each.name.upper() if each.required else f"[{each.name.upper()}]" for each in arguments)])
     options = [
-        f"`{max(each.opts, key=len)}`{' (required)' * each.required}{f' {each.help}' if each.help else ''}"
+        f"`{' / '.join([max(each.opts, key=len), *each.secondary_opts])}`"
+        f"{' (required)' * each.required}{f' {each.help}' if each.help else ''}"
         for each in command.params
         if each not in arguments and not each.hidden and each.opts != ["--json"]
     ] + ["`--json`" for each in command.params if each.opts == ["--json"]]
@@ -59,7 +60,7 @@ def pages():
     return {
         "commands.md": f"# Commands\n\n{NOTE} [Command line](cli.md) says what they have in common.\n\n"
         + table(["Command", "Does", "Options"], commands()),
-        "settings.md": f"# Settings\n\n{NOTE} [Configuration](configuration.md) explains these keys.\n\n"
+        "settings.md": f"# Settings\n\n{NOTE} [Configuration](configuration.md) explains them, and more defaults.\n\n"
         + table(["Key", "Takes", "Default", "Variable"], keys(config, config)),
     }
 

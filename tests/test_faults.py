@@ -109,12 +109,14 @@ def test_a_jump_of_the_clock_loses_and_repeats_nothing(start, shop, monkeypatch,
 
 
 @pytest.mark.own_engine
-def test_a_corrupt_index_is_made_again(remembering, model, home):
+@pytest.mark.parametrize("files", ["*", "data/*"])
+def test_a_corrupt_index_is_made_again(remembering, model, home, files):
     team = remembering()
     team.memory("clerk").remember(["The spare key is under the blue pot.", *map(str, range(FLUSH_ROWS))])
     team.index_memory()
     team.stop()
-    assert [path.write_bytes(b"garbage") for path in (home / "index").rglob("*") if path.is_file()]
+    assert [path.write_bytes(b"garbage") for path in (home / "index").rglob(files) if path.is_file()]
+    write(home / "index/.DS_Store", "")
     team = remembering()
     team.index_memory()
     model.will(said)
@@ -131,6 +133,7 @@ MERGES = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]
     [
         ("config check --config f", BOMB, "aliases are expanded"),
         ("config check --config f", MERGES, "aliases are expanded"),
+        ("plan validate f", "a: !!bool x", "not valid YAML"),
         ("plan validate f", "[" * 100_000, "not valid YAML"),
         ("eval validate f", "a: " + "x" * 2**21, "larger than the limit"),
         ("eval validate /dev/zero", "", "no golden prompt"),

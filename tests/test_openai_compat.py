@@ -116,7 +116,10 @@ def test_a_text_that_is_too_long_for_a_served_embedder_is_cut(server):
     server.script.extend([too_long, vector, too_long, vector])
     with closing(open_embedder(server.model())) as embedder:
         assert embedder.embed(["a", "b" * 2000]).shape == (2, 1)
-    assert server.requests[-1]["input"] == ["b" * 1000]
+        assert server.requests[-1]["input"] == ["b" * 1000]
+        server.script.append((503, {}, b"maximum pending requests exceeded: context deadline"))
+        with pytest.raises(acc.AccError, match="503"):
+            embedder.embed(["b" * 2000])
 
 
 @pytest.mark.parametrize("refusal", [b"response_format is not supported", b"Grammar error: uniqueItems"])

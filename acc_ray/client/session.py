@@ -1,6 +1,7 @@
 """A conversation: tasks of one role and one principal, each of which sees those before it."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Unpack
 
@@ -82,7 +83,7 @@ class Session(Displayed):
             if task.ended and task.ended.output is not None:
                 partial = {"partial": True} if task.ended.partial else {}
                 messages.append({"role": "assistant", "content": task.ended.output} | partial)
-        return messages
+        return deepcopy(messages)  # the journal keeps these turns for its next reader
 
     def export(self) -> Iterator[JsonObject]:
         """As the records of ACC's tracelog."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode
-from ruamel.yaml.error import YAMLError
 
 from acc_ray.core.errors import BadInput
 from acc_ray.core.spec import Spec
@@ -47,7 +46,7 @@ def mapping_in(text: str, path: Path | str, as_typed: Collection[str] = ()) -> J
         found = root and yaml.constructor.construct_document(root)
     except BadInput:
         raise
-    except (YAMLError, RecursionError, ValueError) as error:
+    except Exception as error:  # noqa: BLE001 - odd tags and keys raise errors of any kind
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         hint = next((hint for sign, hint in _HINTS.items() if sign in str(problem)), "")
         if "\xa0" in text:

@@ -111,7 +111,7 @@ def mapping_in(files: Files, name: str) -> dict[Any, Any]:
         if not name.endswith(".json") and len(text) > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
         found = json.loads(text) if name.endswith(".json") else yaml.load(text, _Loader)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except Exception as error:  # noqa: BLE001 - odd tags and keys raise errors of any kind
         raise BadInput(f"{name} cannot be read: {' '.join(str(error).split()):.300}") from None
     if not isinstance(found, dict | None):
         raise BadInput(f"{name} must hold keys and values, not a {type(found).__name__}.")

@@ -18,7 +18,10 @@ class _Kept(NamedTuple):
 
 
 class Turns:
-    """A turn counts only while the table has the same ending for it, so a retry or a forgetting is never missed."""
+    """A turn counts only while the table has the same ending for it, so a retry or a forgetting is never missed.
+
+    Feedback that comes later is not in it.
+    """
 
     def __init__(self) -> None:
         self._kept, self._size, self._lock = OrderedDict[str, _Kept](), 0, threading.Lock()

@@ -73,7 +73,10 @@ class _Embeddings(msgspec.Struct):
     data: list[_Embedding]
 
 
-_TOO_LONG = re.compile(r"answered 413|context|too (large|long|many tokens)|maximum", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"answered (413|(400|422|500):.*(context (length|size)|too (large|long|many tokens)|maximum \w* ?length))",
+    re.I | re.S,
+)
 
 
 class Served:

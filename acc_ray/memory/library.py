@@ -36,8 +36,8 @@ class Library:
         self._journal, self.control = journal, journal.control()
         self.identity, index = self.control.index_name, self.control.index
         folder = journal.home.path / "index"
-        for other in folder.glob("*"):  # left by a rebuild
-            if other.stem != self.identity and not other.name.startswith("_"):
+        for other in folder.glob("*.lance"):  # left by a rebuild
+            if other.stem != self.identity:
                 shutil.rmtree(other)
         self.vectors = VectorIndex(open_embedder(index.embedder), partial(open_store, index, folder, self.identity))
         self._catalog = Catalog(self.vectors)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import re
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +35,7 @@ class Librarian:
         self._presence, self._call = Presence(site, MEMORY, on_fenced), call
         self._thread = ThreadPoolExecutor(1, "library")
         self._library: Library | None = None
+        self._has_dropped = False
         self._learning, self._signing = asyncio.Lock(), asyncio.Lock()
         self._rest_until, self._drift = 0.0, DriftWatch(self._presence.journal)
         chores = {self._index: INDEX_EVERY, self._fit_due: LEARN_EVERY, self._sign: LEARN_EVERY}
@@ -79,9 +82,22 @@ class Librarian:
             except AccError:
                 raise
             except Exception as error:
+                if self._drop_if_corrupt(error):
+                    return caught_up()
                 raise AccError(mask(f"The index cannot be used ({error!s:.300}). Try `acc memory rebuild`.")) from error
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, caught_up)
+
+    def _drop_if_corrupt(self, error: Exception) -> bool:
+        """Once in a process, and not for what the system refused, such as one more open file."""
+        if self._has_dropped or not re.search(r"(?i)\blance", str(error)) or "os error" in str(error):
+            return False
+        log.warning("The index cannot be read, and is made again from the journal: %s", error)
+        if self._library:
+            self._library.vectors.close(drop=True)
+        shutil.rmtree(self._presence.journal.home.path / "index", ignore_errors=True)
+        self._library, self._has_dropped = None, True
+        return True
 
     def _open(self) -> Library:
         journal = self._presence.journal

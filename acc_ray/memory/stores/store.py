@@ -1,7 +1,5 @@
 """What the memory asks of a vector store."""
 
-import logging
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
@@ -44,9 +42,4 @@ def open_store(index: Index, folder: Path, name: str) -> Store:
         return Milvus(index, index.prefix + name)
     from acc_ray.memory.stores.lance import Lance
 
-    try:
-        return Lance(folder, name)
-    except (OSError, ValueError, RuntimeError) as error:
-        logging.getLogger(__name__).warning("The index cannot be read, and is made again from the journal: %s", error)
-        shutil.rmtree(folder / f"{name}.lance", ignore_errors=True)
-        return Lance(folder, name)
+    return Lance(folder, name)
