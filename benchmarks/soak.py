@@ -110,7 +110,7 @@ def main():
             acc.Model("openai_compat", model="scripted", base_url=url),
             home=team.home,
             config=os.devnull,
-        )
+        ).close()
         http = httpx2.Client(
             base_url=f"http://127.0.0.1:{port}",
             headers={"Authorization": f"Bearer {team.access.token('soak')}"},
@@ -123,6 +123,7 @@ def main():
             while not listens(f"127.0.0.1:{port}"):
                 time.sleep(0.1)
             done, grown = soak(team, folder, http, server, seconds)
+            print(json.dumps({"done": done, "by_third": grown}), flush=True)
             deadline = time.monotonic() + 120
             while team.status().tasks.keys() & {"accepted", "running", "waiting"} and time.monotonic() < deadline:
                 chaos.answer_decisions(team, folder)
@@ -133,7 +134,7 @@ def main():
             team.stop()
         counts, faults = chaos.audit(team, folder)
         faults["wrong_answers"] = done["wrong answers"]
-        print(json.dumps({"done": done, "states": team.status().tasks, **counts, "faults": faults, "by_third": grown}))
+        print(json.dumps({"states": team.status().tasks, **counts, "faults": faults}))
     sys.exit(any(faults.values()))
 
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from shop import refunder
 
 import acc_ray as acc
+from acc_ray.journal.journal import Journal
 from acc_ray.memory.vectors import FLUSH_ROWS
 from acc_ray.models.openai_wire import Assembly
 from acc_ray.testing import ScriptedModel
@@ -91,6 +92,20 @@ def test_on_a_full_disk_new_work_is_refused_and_running_work_waits(start, shop):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (state, task.result(20).output, shop.refunds, team.verify().ok) == ("running", "Done.", [("A", 100)], True)
+
+
+@pytest.mark.own_engine
+def test_a_slow_disk_does_not_hold_the_loop_up(start, monkeypatch):
+    team, commit, on_a_thread = start(on=ScriptedModel(said), max_parallel_tasks=4), Journal.commit, []
+
+    def slowly(*arguments, **options):
+        on_a_thread.append(threading.current_thread().name.startswith("journal"))
+        time.sleep(0.02)
+        return commit(*arguments, **options)
+
+    monkeypatch.setattr(Journal, "commit", slowly)
+    assert team.map("clerk", map(str, range(60))).summary() == "60 completed"
+    assert sum(on_a_thread) > len(on_a_thread) / 2
 
 
 @pytest.mark.parametrize("jump", [-86_400, 86_400])

@@ -61,6 +61,9 @@ class Engine(Protocol):
 
     def file_names(self) -> list[str]: ...
 
+    def is_at_hand(self) -> bool:
+        """Whether a commit now would wait for nothing but this machine's disk."""
+
     def remove_files(self) -> None: ...
 
     def close(self) -> None: ...

@@ -175,6 +175,9 @@ class Postgres:
         with self._writing:
             self._try("writer", lambda db: db.query(sql, [name, content]))
 
+    def is_at_hand(self) -> bool:
+        return False
+
     def remove_files(self) -> None:
         with self.transaction() as db:
             db.query("DELETE FROM files")

@@ -118,6 +118,18 @@ class Sqlite:
         if replace or not (self._folder / name).exists():
             write_private(self._folder / name, content)
 
+    def is_at_hand(self) -> bool:
+        if not self._writing.acquire(blocking=False):
+            return False
+        try:
+            fcntl.flock(self._turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._turn, fcntl.LOCK_UN)
+        except BlockingIOError:
+            return False
+        finally:
+            self._writing.release()
+        return True
+
     def remove_files(self) -> None:
         for name in self.file_names():
             (self._folder / name).unlink()

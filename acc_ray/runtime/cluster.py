@@ -81,10 +81,11 @@ class Cluster:
             cls._current._users += 1
             return cls._current
 
-    def leave(self) -> None:
+    def leave(self, for_all: bool = False) -> None:
+        """For all of this process's handles, before the cluster ends: Ray may exit a process that is still joined."""
         with self._lock:
             self._users -= 1
-            if self._users == 0 and self is Cluster._current:
+            if (for_all or self._users == 0) and self is Cluster._current:
                 self._disconnect()
 
     @property

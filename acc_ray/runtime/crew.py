@@ -71,8 +71,8 @@ class RayCrew:
             self._host.kill(ARBITER)
 
     def leave(self, stopped: bool) -> None:
-        self._cluster.leave()
-        if stopped and self.holder.kind == "standing" and listens(self.holder.address):
+        self._cluster.leave(for_all=(ends := stopped and self.holder.kind == "standing"))
+        if ends and listens(self.holder.address):
             with suppress(ProcessLookupError):
                 os.kill(self.holder.pid, signal.SIGTERM)
             deadline = time.monotonic() + 10

@@ -11,7 +11,7 @@ from acc_ray.runtime.intake import Notice, Submission
 from acc_ray.runtime.recall import Call
 
 BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller call
-LINGER = 0.004
+LINGER_FOR_EACH, LONGEST_LINGER = 0.00025, 0.008
 CALL_TIMEOUT = 10.0
 NEWS_FRESH_FOR = 2.5
 REST = 1.0  # after a failed call
@@ -45,7 +45,8 @@ class Link:
     def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_later(LINGER if len(self._waiting) >= BUSY else 0, self._flush)
+            linger = min(count * LINGER_FOR_EACH, LONGEST_LINGER) if (count := len(self._waiting)) >= BUSY else 0
+            asyncio.get_running_loop().call_later(linger, self._flush)
 
     def _flush(self) -> None:
         self._scheduled = False
