@@ -76,10 +76,9 @@ def schedule(
     from acc_ray.client.standing import on_cron
 
     on_cron("eval", cron, timezone)
-    team = journal_with({each.target_role for each in (load_goldens(sources or ()))})
-    say_rows(
-        "Schedules", [each.status() for each in team.evals.schedule(cron, *sources or (), timezone=timezone)], False
-    )
+    goldens = load_goldens(sources or ())
+    team = journal_with({each.target_role for each in goldens})
+    say_rows("Schedules", [each.status() for each in team.evals.schedule(cron, *goldens, timezone=timezone)], False)
     if not team.status().running:
         note("They run while the collective is up.")
 
