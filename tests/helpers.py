@@ -57,6 +57,12 @@ def program(name, source):
     return shutil.which(name) or missing(f"{name} is not installed. Get it from {source}.")
 
 
+def certify_loopback():
+    words = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x "
+    words += "-addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([program("openssl", "your distribution"), *words.split()], check=True, capture_output=True)
+
+
 def source_weights(download=False):
     """The embedded model's files as they are published, with the chat template that other servers need."""
     from huggingface_hub import hf_hub_download
@@ -197,11 +203,12 @@ class ChatServer(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, host="127.0.0.1", port=0):
+    def __init__(self, host="127.0.0.1", port=0, tls=None):
         super().__init__((host, port), _Handler)
+        self.socket = tls.wrap_socket(self.socket, server_side=True) if tls else self.socket
         self.pages, self.paths = {}, []  # for GET
         self.script, self.requests, self.headers, self.times = deque(), [], [], []
-        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def model(self, **options):

@@ -15,7 +15,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from doors import chat, frames
-from helpers import program, sql, until, write
+from helpers import certify_loopback, sql, until, write
 from jwt.algorithms import ECAlgorithm, RSAAlgorithm
 
 import acc_ray as acc
@@ -281,9 +281,7 @@ def test_metrics_are_for_monitors(start, serve, model):
 
 
 def test_tls(start, serve):
-    words = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=x "
-    words += "-addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([program("openssl", "your distribution"), *words.split()], check=True, capture_output=True)
+    certify_loopback()
     door = serve(start(), tls_cert="cert.pem", tls_key="key.pem")
     assert door.client(verify=ssl.create_default_context(cafile="cert.pem")).get("/healthz").text == "ok"
     with pytest.raises(httpx2.TransportError):

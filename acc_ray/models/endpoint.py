@@ -1,10 +1,17 @@
-"""A model server over HTTP: one pool of connections, bounded replies, and errors that say what to do."""
+"""A model server over HTTP: one pool of connections, bounded replies, and errors that say what to do.
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+It uses aiohttp's connector and parser without its session, which builds each request anew at twice the cost.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from acc_ray.core.errors import ModelError
@@ -14,51 +21,81 @@ from acc_ray.models import failures
 
 MAX_REPLY_BYTES = 32 * 2**20
 CONNECT_TIMEOUT = 10.0  # a host that is switched off must not hold a failover up for long
-Response = aiohttp.ClientResponse
 _T = TypeVar("_T")
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    content: aiohttp.StreamReader
 
 
 class Endpoint:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._session: aiohttp.ClientSession | None = None
-        # A stream may run long, so only its silences are timed.
-        connect = min(CONNECT_TIMEOUT, model.request_timeout_s)
-        self._whole = aiohttp.ClientTimeout(total=model.request_timeout_s, sock_connect=connect)
-        self._streamed = aiohttp.ClientTimeout(sock_connect=connect, sock_read=model.request_timeout_s)
+        self._connecting = aiohttp.ClientTimeout(sock_connect=min(CONNECT_TIMEOUT, model.request_timeout_s))
+        self._requests: dict[URL, aiohttp.ClientRequest] = {}
 
     async def send(
         self, url: URL, data: bytes | None, take: Callable[[Response], Awaitable[_T]], stream: bool = False
     ) -> _T:
         """A POST, or with no data a GET. `take` reads a good response, and raises ValueError for a useless one."""
-        method, timeout = "GET" if data is None else "POST", self._streamed if stream else self._whole
+        timeout = self._model.request_timeout_s
         try:
-            async with self._http().request(method, url, data=data, timeout=timeout, allow_redirects=False) as response:
-                if response.status == 200:
-                    return await take(response)
-                text = (await read(response)).decode(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
+            async with asyncio.timeout(None if stream else timeout):  # a stream may run long: its silences are timed
+                request = self._requests.get(url) or self._prepare(url)
+                connection = await self._pool.connect(request, [], self._connecting)
+                try:
+                    response = await _ask(connection, request, data, timeout if stream else None)
+                    if response.status == 200:
+                        taken = await take(response)
+                        connection.release()
+                        return taken
+                    text = (await read(response)).decode(errors="replace")
+                finally:
+                    connection.close()  # which, after a cancel, is what makes the server stop generating
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             raise failures.unreachable(self._model, error) from None
         except ValueError as error:
             raise failures.unusable(self._model, error) from None
-        if response.status == 401 and (key := failures.api_key(self._model)):  # its file may have been renewed
-            self._http().headers["Authorization"] = f"Bearer {key}"
+        if response.status == 401:  # the key's file may have been renewed
+            self._requests.clear()
         raise failures.of_status(self._model, response.status, text, response.headers)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if pool := vars(self).get("_pool"):
+            await pool.close()
 
-    def _http(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            key = failures.api_key(self._model)
-            self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                proxy=proxy_for(self._model.url),
-            )
-        return self._session
+    @cached_property
+    def _pool(self) -> aiohttp.TCPConnector:
+        return aiohttp.TCPConnector(limit=0)
+
+    def _prepare(self, url: URL) -> aiohttp.ClientRequest:
+        key, proxy = failures.api_key(self._model), proxy_for(str(url))
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._requests[url] = aiohttp.ClientRequest(
+            "GET", url, headers=headers, loop=asyncio.get_running_loop(), proxy=URL(proxy) if proxy else None
+        )
+        return self._requests[url]
+
+
+async def _ask(
+    connection: Connection, request: aiohttp.ClientRequest, data: bytes | None, longest_silence: float | None
+) -> Response:
+    if (protocol := connection.protocol) is None or protocol.transport is None or connection.closed:
+        raise aiohttp.ServerDisconnectedError
+    target = request.url if request.proxy and not request.is_ssl() else request.url.raw_path_qs
+    headers = "".join([f"{name}: {value}\r\n" for name, value in request.headers.items()])
+    method, body = ("GET", b"") if data is None else ("POST", data)
+    protocol.set_response_params(read_until_eof=True, read_timeout=longest_silence)
+    protocol.transport.write(
+        f"{method} {target} HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+    )
+    protocol.start_timeout()
+    while True:
+        message, content = await protocol.read()
+        if message.code >= 200:  # else it only says that the answer is on its way
+            return Response(message.code, message.headers, content)
 
 
 async def read(response: Response) -> bytes:
@@ -86,7 +123,8 @@ def proxy_for(address: str) -> str | None:
     """Looked up once: aiohttp's own lookup takes a thread on every request."""
     url = URL(address)
     local = url.host in ("localhost", "127.0.0.1", "::1")
-    return None if local or proxy_bypass(url.host or "") else getproxies().get(url.scheme)
+    proxy = None if local or proxy_bypass(url.host or "") else getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy  # as curl reads it
 
 
 async def _pieces(response: Response) -> AsyncIterator[bytes]:

@@ -35,7 +35,7 @@ class OpenAICompat:
             if prompt.tools and self._drops_tools is not False:
                 await self._check_tools_were_read(response)
             assembly = Assembly()
-            if on_text and response.content_type == "text/event-stream":
+            if on_text and "text/event-stream" in response.headers.get("Content-Type", "").lower():
                 async for line in lines(response):  # chat servers put each event's data on one line
                     if line.startswith(b"data:") and (event := line[5:].strip()) and assembly.add_chunk(event):
                         on_text(assembly.text)
