@@ -116,6 +116,8 @@ def test_real_agents_lose_what_is_not_theirs_and_log_no_secret(server, monkeypat
         assert team.run("bank", "peek").output == 'answer: ["BANK","PLAIN"]'
         assert team.run("silent", "peek").output == 'answer: ["MODEL","OTHER_TOKEN","PLAIN"]'
         assert LABEL in team.run("bank", 'leak {"name": "BANK", "fail": true}').output
+        monkeypatch.setenv("CALLERS_TOKEN", token := "known-to-the-caller-alone")
+        assert cli("run", "silent", token, "--home", home).stdout == "answer: [secret:CALLERS_TOKEN]\n"
     assert server.headers[0]["Authorization"] == "Bearer model-secret"
     assert f"printed {LABEL}" in (home / "logs/bank-1.log").read_text()
     assert b"p@ss" not in on_disk(home)

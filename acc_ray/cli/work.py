@@ -25,7 +25,6 @@ Principal = Annotated[str | None, typer.Option(help="On whose behalf.")]
 Mode = Annotated[str | None, typer.Option(help="Narrow the role's mode: PLAN, ASK_PERMISSIONS or ACCEPT_EDITS.")]
 Untrusted = Annotated[bool, typer.Option("--untrusted", help="The input taints the task.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait through approvals instead of exiting.")]
-BULK = 3000  # rows, from which the quick way to the agents repays the seconds that joining Ray takes
 
 
 def run(
@@ -122,7 +121,7 @@ def map_file(
         return 1 if first else 0
 
     try:
-        raise typer.Exit(with_agents([role], work, is_bulk=len(job.inputs) >= BULK))
+        raise typer.Exit(with_agents([role], work))
     except (KeyboardInterrupt, JournalError):
         note("Interrupted. Finished rows are kept: run the same command again to go on.")
         raise
@@ -166,11 +165,10 @@ def checked_options(principal: str | None, mode: str | None, untrusted: bool) ->
     return {"principal": principal, "mode": mode and checked_mode(mode), "untrusted": untrusted}
 
 
-def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int], is_bulk: bool = False) -> int:
+def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int]) -> int:
     """Use the running collective, else start it for the duration. Work has fixed ids, so it can begin twice."""
     from acc_ray.config.project import DEFAULT_ROLE, Project
     from acc_ray.core.roles import ANY_ROLE
-    from acc_ray.runtime.holder import holder_of
 
     roles = [role for role in roles if "/" not in role]
     try:
@@ -180,9 +178,6 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int],
     if known and known.status().running:
         if (absent := {*roles} - {*known.roles(), ANY_ROLE}) and absent <= Project.load().startable_roles():
             acc.start(roles=sorted(absent)).close()
-        if is_bulk and (holder := holder_of(known._journal)) and holder.ours:  # another's Ray may be out of reach
-            with suppress(acc.AccError):
-                known = acc.connect()
         with known, suppress(NotRunning):  # it was another command's, and ended with that one
             return work(known)
     project = Project.load()

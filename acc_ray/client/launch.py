@@ -111,7 +111,7 @@ def connect(
 ) -> Collective:
     """A handle on a running collective, which it leaves as it is.
 
-    With `attach=False` the handle uses the journal alone: it needs no Ray, and the collective need not be running.
+    With `attach=False` the handle does not join Ray, and the collective need not be running.
     """
     project = Project.load(config)
     place, address = project.home(name, home, journal), address or project.settings.ray_address

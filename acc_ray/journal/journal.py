@@ -275,7 +275,9 @@ class Journal:
     def earlier_turns(self, accepted: ev.TaskAccepted, limit: int = SESSION_TURNS) -> list[TaskState]:
         """The session as it stood when the task's taint was taken from it."""
         request, until = accepted.request, accepted.sees_until
-        ended = self._session(request, until, limit) if until else {}
+        if not until:
+            return []
+        ended = self._session(request, until, limit)
         if accepted.continues and not ended:
             ended = self._session(replace(request, session=accepted.continues), until, limit)
         found = {id: self._turns.get(id, ended_at, until) for id, ended_at in ended.items()}

@@ -27,6 +27,7 @@ from acc_ray.runtime.mailbox import Mailbox, Mailboxes
 from acc_ray.runtime.ownership import EFFECT_GRACE, Owned
 from acc_ray.runtime.presence import Presence, Site
 from acc_ray.runtime.run import run
+from acc_ray.runtime.shortcut import listen
 
 POLL = 0.05
 SWEEP = 0.5  # for timers and for the tasks of dead owners, neither of which moves the journal's head
@@ -53,16 +54,13 @@ class Agent:
         self._suspect: str | None = None  # runs alone, or waits until it can
         self._backlog = self._draining = self._leaving = False
         self._wake = asyncio.Event()
+        self._listener = asyncio.create_task(listen(self._me, self.exchange))
         self._scheduler = asyncio.create_task(self._schedule())
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
         return await self._mailboxes.exchange(
             client, submissions, self._me, lambda *given: self._spawn(self._serve(*given)), self._taken
         )
-
-    async def call(self, name: str, method: str, *arguments: Any) -> Any:
-        """A child for this very agent needs no Ray."""
-        return await (self.exchange(*arguments) if name == self._id else self._call(name, method, *arguments))
 
     def may_linger(self) -> bool:
         """Not while it starts no more work, for which a parent might wait."""
@@ -93,7 +91,7 @@ class Agent:
     async def halt(self) -> None:
         """Stop at once and write nothing more, as a crash would."""
         self._desk.halted = True
-        for job in (jobs := [self._scheduler, *self._jobs]):
+        for job in (jobs := [self._listener, self._scheduler, *self._jobs]):
             job.cancel()
         await asyncio.wait(jobs, timeout=1)
         await self._desk.close()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from acc_ray.core.control import Control
 from acc_ray.core.errors import CodeUnavailable, JournalDamaged
@@ -72,8 +72,6 @@ class Outfit:
 class Host(Protocol):
     """The agent, as a parent task needs it."""
 
-    async def call(self, name: str, method: str, *arguments: Any) -> Any: ...
-
     def may_linger(self) -> bool: ...
 
     def lingering(self, task_id: str) -> AbstractContextManager[None]: ...
@@ -85,7 +83,7 @@ class Desk:
     ) -> None:
         self.may_linger, self.lingering = host.may_linger, host.lingering
         self.intake = Intake(journal, lambda: writer)
-        self.dispatcher = Dispatcher(journal, self.intake, host.call, in_actor=True)
+        self.dispatcher = Dispatcher(journal, self.intake, outfit.call, in_actor=True)
         self._roles: dict[str, PinnedRole] = {}
         self.journal, self.writer, self.incarnation = journal, writer, incarnation
         self.halted = False

@@ -1,4 +1,4 @@
-"""The fast path to one agent: submissions and results share Ray calls, which cost a millisecond each."""
+"""The fast path to one agent: submissions and results share calls, by its shortcut or else by Ray."""
 
 import asyncio
 import itertools
@@ -8,9 +8,9 @@ import time
 from acc_ray.core.errors import AccError
 from acc_ray.runtime import intake
 from acc_ray.runtime.intake import Notice, Submission
-from acc_ray.runtime.recall import Call
+from acc_ray.runtime.shortcut import Exchange, Shortcut
 
-BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller call
+BUSY = 8  # tasks in flight from which it pays to wait a moment for a fuller Ray call, which costs a millisecond
 LINGER_FOR_EACH, LONGEST_LINGER = 0.00025, 0.008
 CALL_TIMEOUT = 10.0
 NEWS_FRESH_FOR = 2.5
@@ -18,8 +18,8 @@ REST = 1.0  # after a failed call
 
 
 class Link:
-    def __init__(self, call: Call, agent_id: str) -> None:
-        self._call_actor, self._agent_id, self._name = call, agent_id, secrets.token_hex(8)
+    def __init__(self, shortcut: Shortcut, by_ray: Exchange) -> None:
+        self.shortcut, self._by_ray, self._name = shortcut, by_ray, secrets.token_hex(8)
         self._tickets = itertools.count()
         self._unsent: dict[int, Submission] = {}
         self._waiting: dict[int, asyncio.Future[Notice | None]] = {}
@@ -45,7 +45,8 @@ class Link:
     def _schedule(self) -> None:
         if not self._scheduled:
             self._scheduled = True
-            linger = min(count * LINGER_FOR_EACH, LONGEST_LINGER) if (count := len(self._waiting)) >= BUSY else 0
+            count = 0 if self.shortcut.is_open else len(self._waiting)
+            linger = min(count * LINGER_FOR_EACH, LONGEST_LINGER) if count >= BUSY else 0
             asyncio.get_running_loop().call_later(linger, self._flush)
 
     def _flush(self) -> None:
@@ -57,9 +58,11 @@ class Link:
     async def _call(self, batch: dict[int, Submission]) -> None:
         try:
             async with asyncio.timeout(CALL_TIMEOUT):
-                reply = await self._call_actor(self._agent_id, "exchange", self._name, intake.encode(batch))
+                exchange = self.shortcut.exchange if await self.shortcut.open() else self._by_ray
+                reply = await exchange(self._name, intake.encode(batch))
         except (ConnectionError, TimeoutError, AccError):
             self._resting_until = time.monotonic() + REST
+            self.shortcut.close()  # or it would lead to a frozen agent after a successor has come
             self.give_up()
             return
         finally:
@@ -77,6 +80,7 @@ class Link:
 
     def give_up(self) -> None:
         waiting, self._waiting, self._unsent = self._waiting, {}, {}
+        self._name = secrets.token_hex(8)  # so that no call that was given up on takes later notices away
         for waiter in waiting.values():
             if not waiter.done():
                 waiter.set_result(None)

@@ -1,4 +1,4 @@
-"""What an agent owes its clients. One Ray call carries many submissions in and whatever notices are ready out."""
+"""What an agent owes its clients. One call carries many submissions in and whatever notices are ready out."""
 
 import asyncio
 import time
