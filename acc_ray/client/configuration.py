@@ -107,10 +107,6 @@ def _all(project: Project) -> Iterator[Setting]:
     values = project.settings.model_dump(mode="json")
     values["agent"]["collective_id"], values["llm"]["backend"] = project.collective(None), project.settings.llm.chosen
     sources = {key: layer.source_of(key).removeprefix(f"{project.folder}/") for key, layer in given.items()}
-    for key in ("model", "base_url"):  # ACC_OLLAMA_MODEL outranks the file's `model` too
-        variable = sources.get(f"llm.{project.settings.llm.chosen}_{key}", "")
-        if variable.startswith("ACC_") and not sources.get(f"llm.{key}", "").startswith("ACC_"):
-            sources[f"llm.{key}"] = variable
     for key, value in flattened(values):
         source = sources.get(key, DEFAULT)
         yield Setting(key, map_text(lambda text: _PASSWORD.sub(_hidden, text), value), source)

@@ -34,7 +34,8 @@ def layers_of(config: Path, must_exist: bool) -> list[Layer]:
                 f"There is no {config.parent / PROFILES / name}.yaml. {suggest(name, known) if known else ''}"
             )
         paths.append(known[name])
-    return [*(layer_of(path, read_mapping(path)) for path in paths), Layer(ENVIRONMENT, overrides(os.environ))]
+    layers = [*(layer_of(path, read_mapping(path)) for path in paths), Layer(ENVIRONMENT, overrides(os.environ))]
+    return [*layers, *_for_the_backend(layers)]
 
 
 def layer_of(path: Path, given: JsonObject) -> Layer:
@@ -70,6 +71,16 @@ def spelt(path: Path) -> Path:
 def flattened(given: JsonObject, prefix: str = "") -> Iterator[tuple[str, Json]]:
     for key, value in given.items():
         yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) and value else [(prefix + key, value)]
+
+
+def _for_the_backend(layers: Sequence[Layer]) -> Iterator[Layer]:
+    """ACC_OLLAMA_MODEL and its likes outrank the file's `model` and `base_url` too."""
+    if given := layers[-1].given.get("llm"):
+        llm = settings_of(layers)[0].llm
+        implied = {} if llm.backend else {"backend": llm.chosen}
+        for key in ("model", "base_url"):
+            if key not in given and (own := f"{llm.chosen}_{key}") in given:
+                yield Layer(variable_of(f"llm.{own}"), {"llm": implied | {key: given[own]}})
 
 
 def _merged(layers: Sequence[Layer]) -> JsonObject:

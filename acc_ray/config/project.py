@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from acc_ray.config import catalogs
-from acc_ray.config.environment import overrides, unused_variables
+from acc_ray.config.environment import unused_variables
 from acc_ray.config.files import read_mapping, unused_in
 from acc_ray.config.gateway import Gateway
 from acc_ray.config.layers import COLLECTIVE_FILE, PROFILES, layers_of, settings_of, spelt
@@ -62,10 +62,6 @@ class Project:
         layers = layers_of(path, must_exist=bool(config or os.environ.get("ACC_CONFIG")))
         settings, written = settings_of(layers)
         unused += [key for layer in layers for key in layer.unused]
-        by_variable = overrides(os.environ).get("llm", {})
-        for key in ("model", "base_url"):  # ACC_OLLAMA_MODEL outranks the file's `model` too
-            if key not in by_variable and (value := by_variable.get(f"{settings.llm.chosen}_{key}")):
-                settings = settings.but(llm=settings.llm.but(backend=settings.llm.chosen, **{key: value}))
         return cls(path, settings, [*unused_in(settings, written), *settings.llm.of_other_backends(), *unused])
 
     @property
