@@ -13,7 +13,8 @@ from acc_ray.core.keys import OPERATOR
 from acc_ray.core.values import JsonObject
 from acc_ray.governance import proposals
 from acc_ray.journal.commit import Write
-from acc_ray.journal.journal import END, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import END
 from acc_ray.journal.schema import DecisionRow
 
 

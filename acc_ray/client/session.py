@@ -15,7 +15,7 @@ from acc_ray.core.errors import BadInput, NotFound
 from acc_ray.core.results import Result
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import JsonObject, checked_name
-from acc_ray.journal.journal import END
+from acc_ray.journal.reader import END
 from acc_ray.journal.verify import Verification, verify
 from acc_ray.memory.entries import clipped
 from acc_ray.runtime.intake import Submission

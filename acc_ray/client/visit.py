@@ -19,7 +19,7 @@ from acc_ray.core.memories import Memory
 from acc_ray.core.results import Result
 from acc_ray.core.roles import ANY_ROLE, EVERY_ROLE, PROPOSALS, PinnedRole
 from acc_ray.core.values import JsonObject, checked_name, digest_of
-from acc_ray.journal.journal import END
+from acc_ray.journal.reader import END
 from acc_ray.journal.schema import TaskRow
 from acc_ray.runtime.intake import Submission
 from acc_ray.telemetry.context import checked_traceparent

@@ -36,7 +36,7 @@ from acc_ray.core.roles import MODES
 from acc_ray.core.task import TaskState
 from acc_ray.core.values import as_text, checked_name
 from acc_ray.journal import news
-from acc_ray.journal.journal import END
+from acc_ray.journal.reader import END
 from acc_ray.journal.schema import TaskRow
 
 STATES, MAX_STEPS, TURNS, ROLES_OWN = ("open", "failed", "blocked", "cancelled"), 200, 30, "the role's"

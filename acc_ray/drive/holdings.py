@@ -15,7 +15,8 @@ from acc_ray.core.errors import JournalDamaged
 from acc_ray.core.values import parse_json
 from acc_ray.drive.genome import Genome
 from acc_ray.drive.standing import Standing
-from acc_ray.journal.journal import END, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import END
 from acc_ray.memory.terms import terms_of
 
 PERSONAL, SWARM, DNA, TRIAL = "personal", "swarm", "dna", "trial"

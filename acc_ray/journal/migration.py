@@ -8,7 +8,8 @@ from msgspec.structs import astuple, replace
 from acc_ray.core.errors import BadInput, JournalDamaged, JournalError
 from acc_ray.journal.engine import Connection, Row
 from acc_ray.journal.home import Home
-from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import PAGE
 from acc_ray.journal.rebuilding import Query
 from acc_ray.journal.schema import FORMAT, MOVED, TABLES, TaskRow
 from acc_ray.journal.verify import Verification, verify

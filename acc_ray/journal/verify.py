@@ -17,7 +17,8 @@ from acc_ray.core.peers import BRIDGE
 from acc_ray.core.roles import bundle_in
 from acc_ray.journal import chain
 from acc_ray.journal.erasure import ERASABLE_ALONE
-from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import PAGE
 from acc_ray.journal.rebuilding import Query, Rebuilt
 from acc_ray.journal.schema import Head
 from acc_ray.journal.seals import Seal

@@ -17,7 +17,8 @@ from acc_ray.core.memories import Findings, Memory, Query, about
 from acc_ray.core.roles import PinnedRole
 from acc_ray.core.task import TaskState
 from acc_ray.governance import secrets
-from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import PAGE
 from acc_ray.memory import entries
 from acc_ray.memory.catalog import Catalog, Scope, fingerprint
 from acc_ray.memory.embedders import Vectors, open_embedder

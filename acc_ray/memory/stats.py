@@ -6,7 +6,8 @@ from itertools import islice
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table
 from acc_ray.core.values import digest_of, parse_json
-from acc_ray.journal.journal import PAGE, Journal
+from acc_ray.journal.journal import Journal
+from acc_ray.journal.reader import PAGE
 
 CURVE_POINTS = 40
 
