@@ -38,6 +38,10 @@ def test_a_file_as_people_save_it_gives_the_same_rows(name, content):
     assert column(write(name, content.format(*TEXTS))) == TEXTS
 
 
+def test_a_column_is_found_under_a_heading_in_words():
+    assert read_table(write("a.csv", "Task Id,good\nt-1,yes\n"), "task_id")[1] == "Task Id"
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -78,7 +78,7 @@ def _cell(value: object) -> str:
 
 
 def _same(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().casefold().replace("_", " ").replace("-", " ")
 
 
 def _find(column: str, names: Iterable[str]) -> str:
