@@ -8,6 +8,7 @@ from shop import BIG
 
 import acc_ray as acc
 from acc_ray.core.prompts import Reply
+from acc_ray.journal.reader import Reader
 from acc_ray.testing import call
 
 pytestmark = pytest.mark.both_engines
@@ -142,6 +143,17 @@ def test_a_cancel_reaches_the_whole_tree(cast, shop):
         True,
     )
     assert task.peek().usage.steps == 3
+
+
+@pytest.mark.parametrize("clerk", [CLERK, acc.Role("clerk", reviewer="expert")], ids=["delegate", "reviewer"])
+def test_a_cancel_that_reaches_the_child_first_ends_the_parent_too(cast, monkeypatch, clerk):
+    hears = Reader.cancelling
+    monkeypatch.setattr(Reader, "cancelling", lambda *given: [] if "clerk" in given else hears(*given))
+    team = cast(clerk, EXPERT, clerk=asks("expert") if clerk.delegates else "A draft.", expert=never)
+    task = team.submit("clerk", "go")
+    until(lambda: team.scripts["expert"].prompts)
+    task.cancel()
+    assert (task.state, len(team.scripts["clerk"].prompts)) == ("cancelled", 1)
 
 
 def test_a_cancelled_parent_waits_until_its_childs_doubt_is_settled(cast, shop):

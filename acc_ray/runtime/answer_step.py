@@ -59,7 +59,7 @@ async def _review(owned: Owned, kit: Kit, reviewer: str, answer: Json) -> None:
         why = "Its answer has no verdict." if result.state == "completed" else f"{result.reason}: {result.detail}"
         gathered = apply(task, events[0])
         events += steps.end(gathered, kit.role, "failed", "unreviewed", f"{reviewer} did not review it. {why}")
-    await owned.commit(events)
+    await owned.commit(events, owned.desk.kit.control.version)  # a cancel that felled the review wins
 
 
 def _has_schema(owned: Owned, reviewer: str) -> bool:

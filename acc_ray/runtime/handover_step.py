@@ -59,7 +59,8 @@ async def await_children(owned: Owned, kit: Kit, calls: Sequence[CallState]) -> 
             event, more = finished(state.call, *_report(state, result), 0, most)
             events += [ev.Gathered(result.usage, result.taint), event]
             artifacts += more
-    await owned.commit(events or [children.waiting_for(task, results)], artifacts=artifacts)
+    control = None if task.cancelled_by else owned.desk.kit.control.version  # a cancel that felled a child wins
+    await owned.commit(events or [children.waiting_for(task, results)], control, artifacts)
 
 
 def _request(task: TaskState, role: PinnedRole, state: CallState) -> ev.Request:
