@@ -1,4 +1,4 @@
-"""What acc-ray costs at rest: `acc --help`, and a standing collective of three idle agents with no model."""
+"""What acc-ray costs at rest: `acc --help`, a cold start, and a standing collective of three idle agents."""
 
 import json
 import os
@@ -16,6 +16,20 @@ CONFIG = """
 agents: [{role: assistant, replicas: 3}]
 llm: {backend: openai_compat, model: none, base_url: "http://127.0.0.1:9/v1"}
 """
+START = """
+import os, time
+began = time.perf_counter()
+import acc_ray as acc
+model = acc.Model("openai_compat", model="none", base_url="http://127.0.0.1:9/v1")
+with acc.start("cold", [acc.Role("clerk")], model, home="home", config=os.devnull):
+    print(time.perf_counter() - began)
+"""
+
+
+def cold_start():
+    """Of one role with its defaults, in a new process and a new home."""
+    with tempfile.TemporaryDirectory() as folder:
+        return round(float(subprocess.check_output([sys.executable, "-c", START], cwd=folder)), 2)
 
 
 def seconds_for(*arguments, runs=1, **where):
@@ -28,7 +42,7 @@ def seconds_for(*arguments, runs=1, **where):
 
 
 def main(idle_seconds=30):
-    figures = {"help_s": seconds_for("--help", runs=11)}
+    figures = {"help_s": seconds_for("--help", runs=11), "start_s": sorted(cold_start() for _ in range(5))}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "acc-config.yaml").write_text(CONFIG)
         where = {"cwd": folder, "env": os.environ | {"ACC_HOME": f"{folder}/home"}}

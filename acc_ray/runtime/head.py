@@ -10,7 +10,10 @@ import shutil
 import signal
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,22 +29,45 @@ QUIET = {
 _IDLE = {
     "enable_metrics_collection": False,
     "enable_timeline": False,
-    "enable_worker_prestart": False,
+    "enable_worker_prestart": True,
     "prestart_worker_first_driver": False,
     "task_events_report_interval_ms": 0,
     "event_stats": False,
 }
 
+# Of the raylet's, those for which Ray has no setting.
+_FLAGS = {
+    "--dashboard_agent_command": "sh -c cat",  # it insists on some process, and holds this one's input open
+    "--num_prestart_python_workers": "2",  # for the arbiter and the observer, and not one for each core
+}
+
 
 def main() -> None:
     os.environ.update(QUIET)
+    from ray._private import services, utils
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._private.node import Node
     from ray._private.parameter import RayParams
+    from ray._raylet import (  # type: ignore[attr-defined]
+        DASHBOARD_AGENT_LISTEN_PORT_NAME,
+        METRICS_AGENT_PORT_NAME,
+        METRICS_EXPORT_PORT_NAME,
+        persist_port,
+    )
 
     class QuietNode(Node):  # type: ignore[misc]
         def start_api_server(self, **_: Any) -> None:
             """Left out: it probes cloud metadata addresses whatever the settings, and takes 200 MB."""
+
+        def start_ray_processes(self) -> None:
+            """Without the dashboard's agent, which serves only that server. Ray's own wait looks once a second."""
+            for port in (METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME, DASHBOARD_AGENT_LISTEN_PORT_NAME):
+                persist_port(self.get_session_dir_path(), self.node_id, port, -1)  # which stands for none
+            services.start_ray_process = partial(_with_our_flags, services.start_ray_process)
+            utils.get_dashboard_dependency_error = ImportError  # or it imports all that the agent needs, as a check
+            super().start_ray_processes()
+            while not (self.get_gcs_client().get_all_node_info() or self.dead_processes()):
+                time.sleep(0.02)
 
     assert hasattr(Node, "start_api_server"), "this release of Ray starts its API server in another way"
     ensure_token_if_auth_enabled(create_token_if_missing=True)
@@ -72,6 +98,11 @@ def main() -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if os.getpgrp() == os.getpid():  # Ray's helpers would stay another minute
             os.killpg(0, signal.SIGKILL)
+
+
+def _with_our_flags(start: Callable[..., Any], command: list[str], *others: Any, **options: Any) -> Any:
+    flags = (word.partition("=") for word in command)
+    return start([name + sign + _FLAGS.get(name, value) for name, sign, value in flags], *others, **options)
 
 
 def _new_folder() -> tuple[str, int]:
