@@ -52,7 +52,9 @@ def test_a_private_cluster_ends_with_its_killed_caller_and_an_approval_outlives_
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
         decision = first.stdout.readline().strip()
         family = psutil.Process(first.pid).children(recursive=True)
+        names = {process.name() for process in family}
         first.kill()
+    assert "raylet" in names and not [name for name in names if "Dashboard" in name]
     until(lambda: gone(family), timeout=15)
     assert acc.connect(home=home, attach=False).status().lost
 
