@@ -109,7 +109,7 @@ def test_a_rate_limit_parks_the_task(start, server, claude):
         ((401, {}, error("authentication_error", "bad sk-ant-secret")), "model_error", "Check api_key_env"),
         ((429, {}, error("rate_limit_error", "enforced_spend_limit_reached")), "model_error", "spend_limit"),
         ((400, {}, error("invalid_request_error", "prompt is too long")), "context_overflow", "too long"),
-        ((307, {"Location": "/v1/messages"}, b""), "model_error", "307"),
+        ((307, {"Location": "/v1/messages"}, b""), "model_error", "not followed"),
         (stream("I", stop="refusal"), "model_error", "declined"),
     ],
 )

@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import ChatServer, certify_loopback, completion, ending, until
@@ -70,6 +71,36 @@ def test_a_connection_that_the_server_closed_is_not_used_again(team, listener):
         with asked(listener) as connection:
             connection.sendall(whole(more=b"Connection: close\r\n"))
             assert task.result(10).output == "hello"
+
+
+def test_a_reply_that_nobody_asked_for_answers_no_later_task(team, listener):
+    first = team.submit("clerk", "one")
+    with asked(listener) as connection:
+        connection.sendall(whole())
+        assert first.result(10).output == "hello"
+        connection.sendall(whole())
+        assert "before it was asked" in ending(team).detail
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (b"HTTP/1.1 102 Processing\r\n\r\n", "no answer in 1 s"),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\nzz\r\n", "The model"),
+        (b"SSH-2.0\r\n\r\n", "no usable reply"),
+    ],
+    ids=["a promise", "a bad chunk", "no HTTP"],
+)
+def test_a_stream_that_goes_nowhere_ends_with_its_cause(start, listener, reply, cause):
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+    model = acc.Model("openai_compat", model="m", base_url=url, max_retries=0, request_timeout_s=1)
+    task = start(on=model).submit("clerk", "go")
+    with asked(listener) as connection:
+        for piece in reply.partition(b"zz"):
+            connection.sendall(piece)
+            time.sleep(0.05)
+        until(lambda: task.state == "failed")
+    assert cause in task.peek().detail
 
 
 def test_a_cancel_hangs_up_so_that_the_server_stops_generating(team, listener):

@@ -77,7 +77,7 @@ def test_a_rate_limit_never_fails_a_task(start, server):
         ((401, {}, b"bad key sk-secret"), "Check api_key_env"),
         ((404, {}, b""), "ends in /v1"),
         ((429, {}, b'{"error": {"code": "insufficient_quota"}}'), "insufficient_quota"),
-        ((307, {"Location": "/elsewhere"}, b""), "307"),
+        ((307, {"Location": "/elsewhere"}, b""), "redirects to /elsewhere"),
     ],
 )
 def test_a_lasting_fault_is_not_retried_and_the_key_is_not_journaled(start, server, home, monkeypatch, reply, detail):

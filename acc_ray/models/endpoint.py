@@ -28,6 +28,7 @@ class Response(NamedTuple):
     status: int
     headers: Mapping[str, str]
     content: aiohttp.StreamReader
+    on_piece: Callable[[], None]
 
 
 class Endpoint:
@@ -41,12 +42,17 @@ class Endpoint:
     ) -> _T:
         """A POST, or with no data a GET. `take` reads a good response, and raises ValueError for a useless one."""
         timeout = self._model.request_timeout_s
+
+        def on_piece() -> None:
+            if stream and not deadline.expired():  # it may run long, and only its silences are timed
+                deadline.reschedule(asyncio.get_running_loop().time() + timeout)
+
         try:
-            async with asyncio.timeout(None if stream else timeout):  # a stream may run long: its silences are timed
+            async with asyncio.timeout(timeout) as deadline:
                 request = self._requests.get(url) or self._prepare(url)
                 connection = await self._pool.connect(request, [], self._connecting)
                 try:
-                    response = await _ask(connection, request, data, timeout if stream else None)
+                    response = await _ask(connection, request, data, on_piece)
                     if response.status == 200:
                         taken = await take(response)
                         connection.release()
@@ -54,7 +60,9 @@ class Endpoint:
                     text = (await read(response)).decode(errors="replace")
                 finally:
                     connection.close()  # which, after a cancel, is what makes the server stop generating
-        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+        except HttpProcessingError as error:
+            raise failures.unusable(self._model, " ".join(error.message.split())) from None
+        except (aiohttp.ClientError, OSError) as error:
             raise failures.unreachable(self._model, error) from None
         except ValueError as error:
             raise failures.unusable(self._model, error) from None
@@ -80,22 +88,24 @@ class Endpoint:
 
 
 async def _ask(
-    connection: Connection, request: aiohttp.ClientRequest, data: bytes | None, longest_silence: float | None
+    connection: Connection, request: aiohttp.ClientRequest, data: bytes | None, on_piece: Callable[[], None]
 ) -> Response:
     if (protocol := connection.protocol) is None or protocol.transport is None or connection.closed:
         raise aiohttp.ServerDisconnectedError
+    if protocol.should_close:
+        raise ValueError("it spoke before it was asked")  # which would pass for the answer to this request
     target = request.url if request.proxy and not request.is_ssl() else request.url.raw_path_qs
     headers = "".join([f"{name}: {value}\r\n" for name, value in request.headers.items()])
     method, body = ("GET", b"") if data is None else ("POST", data)
-    protocol.set_response_params(read_until_eof=True, read_timeout=longest_silence)
+    protocol.set_response_params(read_until_eof=True)
     protocol.transport.write(
         f"{method} {target} HTTP/1.1\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
     )
-    protocol.start_timeout()
     while True:
         message, content = await protocol.read()
+        on_piece()
         if message.code >= 200:  # else it only says that the answer is on its way
-            return Response(message.code, message.headers, content)
+            return Response(message.code, message.headers, content, on_piece)
 
 
 async def read(response: Response) -> bytes:
@@ -129,6 +139,7 @@ def proxy_for(address: str) -> str | None:
 
 async def _pieces(response: Response) -> AsyncIterator[bytes]:
     while piece := await response.content.readany():
+        response.on_piece()
         if response.content.total_bytes > MAX_REPLY_BYTES:
             raise ModelError(f"The model's reply is over the limit of {MAX_REPLY_BYTES:,} bytes. Set max_tokens.")
         yield piece

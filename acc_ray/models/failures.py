@@ -37,6 +37,9 @@ def of_status(model: Model, status: int, text: str, headers: Mapping[str, str]) 
         return ContextOverflow(message)
     if status in (408, 409) or status >= 500:
         return ModelUnavailable(message, _retry_after(headers))
+    if 300 <= status < 400:
+        place = masked(model, headers.get("Location", "another address"))
+        return ModelError(f"The model {model} redirects to {place}, which is not followed. Correct base_url.")
     not_found = _NOT_FOUND.get(model.backend, "the model's name, and that base_url ends in /v1")
     hints = {401: "api_key_env", 403: "api_key_env", 404: not_found}
     return ModelError(f"{message} Check {hints[status]}." if status in hints else message)
