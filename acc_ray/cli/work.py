@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -175,10 +175,11 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
         known = acc.connect(attach=False)
     except NotFound:
         known = None
-    if known and known.status().running:
+    if known and (status := known.status()).running:
         if (absent := {*roles} - {*known.roles(), ANY_ROLE}) and absent <= Project.load().startable_roles():
             acc.start(roles=sorted(absent)).close()
-        with known, suppress(NotRunning):  # it was another command's, and ended with that one
+        # Another command's ends with that command. Any other was stopped by a person, and stays down.
+        with known, suppress(NotRunning) if status.ends_with_its_starter else nullcontext():
             return work(known)
     project = Project.load()
     names = project.role_names()
