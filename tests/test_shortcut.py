@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 from helpers import journal_in, said, until
@@ -56,6 +58,23 @@ def test_neither_end_talks_to_another_user(team, outside, home, monkeypatch):
         end.connect(shortcut.address_of(incarnation))
         assert end.recv(1) == b""
     assert not was_handed_over(outside, home)
+
+
+def test_a_task_that_a_frozen_agent_never_took_goes_on_after_a_timeout(team, outside, monkeypatch):
+    monkeypatch.setattr(shortcut._AgentsEnd, "take", lambda *_: None)
+    with pytest.raises(TimeoutError, match="goes on"):
+        outside.run("clerk", "hi", id="late", timeout=0.2)
+    assert team.task("late").result(10).output == "hi"
+
+
+def test_a_handle_that_is_never_closed_leaves_in_silence(team, home):
+    program = f"""import gc, acc_ray as acc
+for _ in range(2):
+    gc.collect()
+    handle = acc.connect(home={str(home)!r}, attach=False)
+    print(handle.run("clerk", "hi").output)"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("hi\nhi\n", "")
 
 
 def test_a_caller_that_leaves_takes_no_task_with_it(start, shop, home):

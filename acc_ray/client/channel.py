@@ -74,7 +74,8 @@ class Channel:
     def __init__(self, journal: Journal, crew: Crew | None, headless: bool) -> None:
         self.journal, self.crew, self.headless = journal, crew, headless
         self.output_classes: dict[str, type[BaseModel]] = {}
-        self._dispatcher = Dispatcher(journal, Intake(journal, lambda: self._writer), crew.call if crew else None)
+        self._intake = Intake(journal, lambda: self._writer)
+        self._dispatcher = Dispatcher(journal, self._intake, crew.call if crew else None)
         self.watcher = self._dispatcher.watcher
         self._router: Router | None = None
         self._roles: dict[str, tuple[float, PinnedRole]] = {}
@@ -171,6 +172,10 @@ class Channel:
 
     async def submit(self, submission: Submission) -> None:
         await self._dispatcher.submit(submission, self.role(submission.request.role))
+
+    async def store(self, submission: Submission) -> None:
+        """Unless an agent has done so."""
+        await self._intake.accept(submission, self.role(submission.request.role), owner=None)
 
     async def run(self, submission: Submission) -> Result:
         """The task once it has ended or needs a person."""

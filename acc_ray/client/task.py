@@ -191,6 +191,7 @@ def perform(channel: Channel, submission: Submission, timeout: float | None) -> 
     try:
         return task.checked(channel.loop.block(channel.run(submission), timeout))
     except TimeoutError:
+        channel.loop.block(channel.store(submission))  # a frozen agent may never have taken it
         raise task.overdue(timeout) from None
 
 

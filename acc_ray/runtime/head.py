@@ -29,7 +29,6 @@ QUIET = {
 _IDLE = {
     "enable_metrics_collection": False,
     "enable_timeline": False,
-    "enable_worker_prestart": True,
     "prestart_worker_first_driver": False,
     "task_events_report_interval_ms": 0,
     "event_stats": False,
@@ -83,7 +82,7 @@ def main() -> None:
             num_gpus=0,
             resources={"TPU": 0},  # counting TPUs can ask a metadata address
             object_store_memory=256 * 2**20,
-            _system_config=_IDLE,
+            _system_config=_IDLE | {"enable_worker_prestart": True},
         )
         node = QuietNode(parameters, head=True, shutdown_at_exit=False)
         print(node.gcs_address, flush=True)

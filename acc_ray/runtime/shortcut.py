@@ -9,10 +9,10 @@ import itertools
 import os
 import socket
 import struct
-from asyncio import StreamReader, StreamWriter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from hashlib import sha256
+from typing import Any
 
 Exchange = Callable[[str, bytes], Awaitable[bytes]]
 _HEADER = struct.Struct("!QQ")  # a call's number, and the size of what follows
@@ -21,74 +21,109 @@ _CREDENTIALS = struct.Struct("iII")  # process, user and group
 
 async def listen(incarnation: str, exchange: Exchange) -> None:
     """Until it is cancelled, which also ends every connection."""
-    callers: set[asyncio.Task[None]] = set()
-
-    def welcome(reader: StreamReader, writer: StreamWriter) -> None:
-        callers.add(caller := asyncio.create_task(_serve(reader, writer, exchange)))
-        caller.add_done_callback(callers.discard)
-
+    callers: set[_AgentsEnd] = set()
     with suppress(OSError):  # not Linux
-        server = await asyncio.start_unix_server(welcome, address_of(incarnation))
+        loop = asyncio.get_running_loop()
+        server = await loop.create_unix_server(lambda: _AgentsEnd(exchange, callers), address_of(incarnation))
         try:
             await asyncio.Event().wait()
         finally:
             server.close()
-            for caller in callers:
-                caller.cancel()
+            for caller in [*callers]:
+                caller.transport.abort()
 
 
-async def _serve(reader: StreamReader, writer: StreamWriter, exchange: Exchange) -> None:
-    async def answer(number: int, message: bytes) -> None:
+class _End(asyncio.Protocol):
+    """Sends and takes numbered messages. It needs no task that reads, so a handle may be dropped unclosed."""
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport, self._unread = transport, bytearray()
+
+    def send(self, number: int, message: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(_HEADER.pack(number, len(message)) + message)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
+        while len(self._unread) >= _HEADER.size:
+            number, size = _HEADER.unpack_from(self._unread)
+            if len(self._unread) < (end := _HEADER.size + size):
+                return
+            self.take(number, bytes(self._unread[_HEADER.size : end]))
+            del self._unread[:end]
+
+    def take(self, number: int, message: bytes) -> None:
+        raise NotImplementedError
+
+
+class _AgentsEnd(_End):
+    def __init__(self, exchange: Exchange, callers: set["_AgentsEnd"]) -> None:
+        self._exchange, self._callers = exchange, callers
+        self._calls: set[asyncio.Task[None]] = set()
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._callers.add(self)
+        if not _is_own_user(transport.get_extra_info("socket")):
+            transport.abort()
+
+    def take(self, number: int, message: bytes) -> None:
+        self._calls.add(call := asyncio.create_task(self._answer(number, message)))
+        call.add_done_callback(self._calls.discard)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._callers.discard(self)
+        for call in self._calls:
+            call.cancel()
+
+    async def _answer(self, number: int, message: bytes) -> None:
         client, _, submissions = message.partition(b" ")
-        _send(writer, number, await exchange(client.decode(), submissions))
+        try:
+            self.send(number, await self._exchange(client.decode(), submissions))
+        except Exception:
+            self.transport.abort()  # so that the caller turns to the journal at once
+            raise
 
-    with closing(writer):
-        if _is_own_user(writer.get_extra_info("socket")):
-            async with asyncio.TaskGroup() as calls:
-                async for number, message in _messages(reader):
-                    calls.create_task(answer(number, message))
+
+class _CallersEnd(_End):
+    def __init__(self) -> None:
+        self.replies: dict[int, asyncio.Future[bytes]] = {}
+
+    def take(self, number: int, message: bytes) -> None:
+        if not (reply := self.replies.pop(number)).done():
+            reply.set_result(message)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        for reply in (reply for reply in self.replies.values() if not reply.done()):
+            reply.set_exception(ConnectionError("The agent has gone."))
 
 
 class Shortcut:
     def __init__(self, incarnation: Callable[[], str]) -> None:
         self._incarnation, self._numbers = incarnation, itertools.count()
-        self._writer: StreamWriter | None = None
-        self._reading: asyncio.Task[None] | None = None
-        self._replies: dict[int, asyncio.Future[bytes]] = {}
+        self._end: _CallersEnd | None = None
         self._connecting = asyncio.Lock()
 
     @property
     def is_open(self) -> bool:
-        return self._writer is not None
+        return self._end is not None and not self._end.transport.is_closing()
 
     async def open(self) -> bool:
         """False if the agent is elsewhere, another user's, or not listening now."""
         async with self._connecting:
-            if not self._writer and (end := _connected_to(self._incarnation())):
-                reader, self._writer = await asyncio.open_unix_connection(sock=end)
-                self._reading = asyncio.create_task(self._read(reader, self._writer))
+            if not self.is_open and (end := _connected_to(self._incarnation())):
+                _, self._end = await asyncio.get_running_loop().create_unix_connection(_CallersEnd, sock=end)
         return self.is_open
 
     async def exchange(self, client: str, submissions: bytes) -> bytes:
-        assert self._writer
-        self._replies[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
-        _send(self._writer, number, b"%b %b" % (client.encode(), submissions))
-        return await self._replies[number]
+        assert self._end
+        self._end.replies[number := next(self._numbers)] = asyncio.get_running_loop().create_future()
+        self._end.send(number, b"%b %b" % (client.encode(), submissions))
+        return await self._end.replies[number]
 
     def close(self) -> None:
-        if self._writer:
-            self._writer.transport.abort()
-
-    async def _read(self, reader: StreamReader, writer: StreamWriter) -> None:
-        try:
-            async for number, message in _messages(reader):
-                if not (reply := self._replies.pop(number)).done():
-                    reply.set_result(message)
-        finally:
-            writer.transport.abort()
-            unanswered, self._replies, self._writer = self._replies.values(), {}, None
-            for reply in (reply for reply in unanswered if not reply.done()):
-                reply.set_exception(ConnectionError("The agent has gone."))
+        if self._end and self.is_open:
+            self._end.transport.abort()
 
 
 def address_of(incarnation: str) -> str:
@@ -108,15 +143,3 @@ def _connected_to(incarnation: str) -> socket.socket | None:
 def _is_own_user(end: socket.socket) -> bool:
     _, user, _ = _CREDENTIALS.unpack(end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(user == os.geteuid())
-
-
-def _send(writer: StreamWriter, number: int, message: bytes) -> None:
-    if not writer.is_closing():
-        writer.write(_HEADER.pack(number, len(message)) + message)
-
-
-async def _messages(reader: StreamReader) -> AsyncIterator[tuple[int, bytes]]:
-    with suppress(asyncio.IncompleteReadError, OSError):
-        while True:
-            number, size = _HEADER.unpack(await reader.readexactly(_HEADER.size))
-            yield number, await reader.readexactly(size)
