@@ -1,9 +1,12 @@
 """The three ways to an agent: its socket, a call through the crew, and the journal."""
 
+import io
 import os
+import random
 import socket
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from helpers import journal_in, said, until
@@ -84,3 +87,17 @@ def test_a_caller_that_leaves_takes_no_task_with_it(start, shop, home):
         until(lambda: shop.refunds)
     shop.hang = False
     assert (team.task(task_id).result(20).output, shop.refunds) == ("Done.", [("A", 100)])
+
+
+def test_messages_arrive_whole_however_the_bytes_are_cut():
+    dice, wire, taken = random.Random(1), io.BytesIO(), []
+    sent = [(number, dice.randbytes(dice.choice([0, 1, 15, 16, 17, 300]))) for number in range(500)]
+    end = shortcut._End()
+    end.connection_made(SimpleNamespace(is_closing=lambda: False, write=wire.write))
+    end.take = lambda *message: taken.append(message)
+    for message in sent:
+        end.send(*message)
+    wire.seek(0)
+    while piece := wire.read(dice.randint(1, 100)):
+        end.data_received(piece)
+    assert taken == sent
