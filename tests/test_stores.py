@@ -1,7 +1,9 @@
 """One suite for both vector stores."""
 
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
+import lancedb
 import numpy as np
 import pytest
 from helpers import on_disk, until
@@ -75,3 +77,19 @@ def test_what_the_index_lacks_as_yet_is_found_within_its_scope(store, reopen):
 def test_lance_removes_the_files_that_it_replaced(store, tmp_path):
     until(lambda: not store.tidy())
     assert len([*tmp_path.glob("index/*/data/*")]) == 1
+
+
+@pytest.mark.parametrize("reopen", ["lancedb"], indirect=True)
+def test_lance_caches_no_index_that_it_replaced_and_misses_no_row_that_came_meanwhile(reopen, monkeypatch):
+    caches, new = [], lancedb.Session
+    monkeypatch.setattr(lancedb, "Session", lambda *sizes: caches.append(new(*sizes)) or caches[-1])
+    store, sizes = reopen(), []
+    store.add(range(1000), [7] * 1000, VECTORS[:1000])
+    with ThreadPoolExecutor(1) as tidier:
+        for key in range(1000, 1150):
+            tidied = tidier.submit(store.tidy)
+            store.add([key], [7], VECTORS[[key]])
+            tidied.result()
+            assert [*store.nearest([7], VECTORS[key], 1, key)] == [key]
+            sizes.append(caches[-1].size_bytes)
+    assert (len(store.keys()), max(sizes[100:]) < 1.5 * max(sizes[:50])) == (1150, True)

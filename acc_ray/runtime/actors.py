@@ -123,6 +123,7 @@ class MemoryActor(_Shell):
         from acc_ray.runtime.librarian import Librarian
 
         os.umask(0o077)  # for the store's files
+        os.environ.setdefault("LANCEDB_LOG", "error")  # else hundreds of warnings whenever it tidies its index
         return Librarian(self._site, host.call, _exit)
 
     async def consult(self, queries: list[Query]) -> list[Findings]:

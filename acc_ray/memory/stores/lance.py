@@ -1,10 +1,13 @@
 """LanceDB, in the home."""
 
+import ctypes
 import math
 import shutil
+import threading
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -27,9 +30,8 @@ INDEX_CACHE_BYTES = 256 * 2**20
 
 class Lance:
     def __init__(self, folder: Path, name: str) -> None:
-        caches = lancedb.Session(INDEX_CACHE_BYTES, INDEX_CACHE_BYTES // 8)  # by default, gigabytes of old versions
-        self._folder, self._name, self._db = folder, name, lancedb.connect(folder, session=caches)
-        self._table: Any = self._db.open_table(name) if (folder / f"{name}.lance").exists() else None
+        self._folder, self._name, self._adding = folder, name, threading.Lock()
+        self._table: Any = self._connect().open_table(name) if (folder / f"{name}.lance").exists() else None
         self._trained_on, self._scopes = self._indexed(), self._distinct("scope")
         # What was added since the index was last brought up to date. Lance takes twice as long if it looks for that.
         self._recent: list[pyarrow.Table] = []
@@ -43,10 +45,11 @@ class Lance:
         column = pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
         rows = pyarrow.table({"key": np.array(keys), "scope": np.array(scopes), "vector": column})
         self._scopes.update(scopes)
-        if self._table is None:
-            self._table = self._db.create_table(self._name, rows)
-        else:
-            self._table.add(rows)
+        with self._adding:
+            if self._table is None:
+                self._table = self._connect().create_table(self._name, rows)
+            else:
+                self._table.add(rows)
         self._recent.append(rows)
 
     def nearest(self, scopes: Sequence[int], vector: Vectors, k: int, rows: int) -> dict[int, float]:
@@ -108,6 +111,13 @@ class Lance:
     ) -> None:
         options = {"target_rows_per_fragment": FRAGMENT_ROWS} | compaction
         self._table.optimize(cleanup_older_than=keep, delete_unverified=delete_unverified, compaction_options=options)
+        with self._adding:  # Lance's caches would keep every index that was replaced
+            self._table = self._connect().open_table(self._name)
+        with suppress(AttributeError):  # glibc would keep what Lance's many threads have freed
+            ctypes.CDLL(None).malloc_trim(0)
+
+    def _connect(self) -> Any:
+        return lancedb.connect(self._folder, session=lancedb.Session(INDEX_CACHE_BYTES, INDEX_CACHE_BYTES // 8))
 
     def _distinct(self, column: str) -> set[int]:
         if self._table is None:
