@@ -13,11 +13,15 @@ from acc_ray.models.embedded.files import embedder_files
 
 HERE = Path(__file__).parent
 TASKS, IN_FLIGHT, ROUNDS = 1000, 64, 3
+LOADS_EXTENSIONS = "import sqlite3; sqlite3.Connection.enable_load_extension"
 
 
 def main(peers_python=HERE.parent / ".peers/main/bin/python"):
     os.environ["MINILM"] = str(embedder_files(download=True))
     contenders = {"acc-ray-memory": sys.executable, "langgraph-memory": peers_python}
+    if subprocess.run([peers_python, "-c", LOADS_EXTENSIONS], stderr=subprocess.DEVNULL).returncode:
+        print(f"LangGraph is left out: {peers_python} cannot load SQLite's extensions. Debian's can.", file=sys.stderr)
+        del contenders["langgraph-memory"]
     rates = {name: [] for name in contenders}
     with model_server() as url:
         for name, python in [*contenders.items()] * ROUNDS:
