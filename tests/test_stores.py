@@ -9,6 +9,7 @@ import pytest
 from helpers import on_disk, until
 
 import acc_ray as acc
+from acc_ray.memory.stores import lance
 from acc_ray.memory.stores.store import open_store
 
 VECTORS = np.random.default_rng(0).normal(size=(1500, 16)).astype(np.float32)
@@ -77,6 +78,17 @@ def test_what_the_index_lacks_as_yet_is_found_within_its_scope(store, reopen):
 def test_lance_removes_the_files_that_it_replaced(store, tmp_path):
     until(lambda: not store.tidy())
     assert len([*tmp_path.glob("index/*/data/*")]) == 1
+
+
+@pytest.mark.parametrize("reopen", ["lancedb"], indirect=True)
+def test_lance_comes_to_rest_after_a_trickle(store, monkeypatch):
+    monkeypatch.setattr(lance, "MAX_SMALL_FRAGMENTS", 3)
+    monkeypatch.setattr(lance, "MAX_SMALL_SEGMENTS", 4)
+    for key in range(40):
+        store.add([key], [7], -VECTORS[[key]])
+        store.tidy()
+    assert store._table.stats()["fragment_stats"]["num_fragments"] < 8
+    until(lambda: not store.tidy())
 
 
 @pytest.mark.parametrize("reopen", ["lancedb"], indirect=True)

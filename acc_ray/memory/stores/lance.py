@@ -21,7 +21,7 @@ from acc_ray.journal.schema import chunks
 from acc_ray.memory.embedders import Vectors
 
 INDEX_FROM = 1000  # rows. Fewer are compared one by one, as are those of a small scope.
-MAX_UNINDEXED, MAX_SMALL_FRAGMENTS = 4096, 16
+MAX_UNINDEXED, MAX_SMALL_FRAGMENTS, MAX_SMALL_SEGMENTS = 4096, 16, 16
 FRAGMENT_ROWS = 16_384  # by default a million, so that each compaction would rewrite the whole table
 READERS_GRACE = 5.0  # seconds for which a search may still read the files that a compaction replaced
 PROBES = 12
@@ -85,8 +85,11 @@ class Lance:
         if self._table is None:
             return False
         taken_in, rows = len(self._recent), self._table.count_rows()
-        fragments = self._table.stats()["fragment_stats"]["num_fragments"] - rows // FRAGMENT_ROWS
-        must_train = rows >= max(INDEX_FROM, 4 * self._trained_on)  # the partitions were made for far fewer
+        # Tidying adds a segment to the index, and Lance merges no fragments of different segments.
+        segments = found.num_indices if (found := self._table.index_stats("vector_idx")) else 0
+        fragments = self._table.stats()["fragment_stats"]["num_fragments"] - rows // FRAGMENT_ROWS - segments
+        has_outgrown = rows >= max(INDEX_FROM, 4 * self._trained_on)  # the partitions were made for far fewer
+        must_train = has_outgrown or segments >= MAX_SMALL_SEGMENTS + rows // MAX_UNINDEXED
         if must_train:
             self._table.create_index("scope", config=BTree())
             self._table.create_index("vector", config=IvfSq(distance_type="dot", num_partitions=int(math.sqrt(rows))))
