@@ -225,12 +225,13 @@ def test_a_role_whose_file_is_gone_is_pointed_out_and_can_be_retired(project, se
 
 
 def test_a_command_that_waits_does_not_undo_a_stop(project, server):
-    cli("up")
-    server.script.append(lambda request: time.sleep(60))
-    with subprocess.Popen([ACC, "run", "clerk", "hi"], stderr=subprocess.PIPE, text=True) as waiting:
-        try:
-            until(lambda: not server.script, timeout=30)
-        finally:
-            cli("down", "--drain", "0")
-        assert "not running" in waiting.communicate(timeout=60)[1]
+    with subprocess.Popen([ACC, "up", "--foreground"], stdout=subprocess.PIPE, text=True) as up:
+        assert "is up" in up.stdout.readline()
+        server.script.append(lambda request: time.sleep(60))
+        with subprocess.Popen([ACC, "run", "clerk", "hi"], stderr=subprocess.PIPE, text=True) as waiting:
+            try:
+                until(lambda: not server.script, timeout=30)
+            finally:
+                cli("down", "--drain", "0")
+            assert "not running" in waiting.communicate(timeout=60)[1]
     assert (waiting.returncode != 0, len(server.requests)) == (True, 1)

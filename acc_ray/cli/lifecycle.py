@@ -9,6 +9,7 @@ import typer
 
 import acc_ray as acc
 from acc_ray.cli.output import note, say
+from acc_ray.cli.work import stop_for_good
 from acc_ray.core.errors import AccError, BadInput, NotFound, NotRunning
 
 
@@ -41,7 +42,7 @@ def up(
             if not status.lost:
                 return say(f"{team.name} was stopped.")
             raise AccError(f"The Ray cluster of {team.name} has gone. Its tasks go on at the next start.")
-    team.stop(drain)
+    stop_for_good(team, drain)
     return say(f"{team.name} is down.")
 
 
@@ -51,7 +52,7 @@ def down(drain: Annotated[float, typer.Option(min=0, help="Seconds that running 
         team = acc.connect()
     except (NotRunning, NotFound):
         return say("The collective is not running.")
-    team.stop(drain)
+    stop_for_good(team, drain)
     return say(f"{team.name} is down.")
 
 

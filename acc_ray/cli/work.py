@@ -1,8 +1,9 @@
 """`run`, `map`, `result`, `retry` and `cancel`."""
 
+import os
 import sys
 from collections.abc import Callable, Collection
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,10 +12,12 @@ import typer
 import acc_ray as acc
 from acc_ray.cli import specs
 from acc_ray.cli.output import AsJson, note, say, say_json
-from acc_ray.core.errors import BadInput, JournalError, NotFound, NotRunning
+from acc_ray.core.errors import AccError, BadInput, JournalError, NotFound, NotRunning
 
 if TYPE_CHECKING:
     from acc_ray.client.channel import PlanOptions
+
+STOPPED = "stopped"  # a file beside the journal, which changes whenever a person stops the collective
 
 Role = Annotated[str, typer.Argument(help="The role that does the work, or auto to have one picked.")]
 TaskType = Annotated[
@@ -178,9 +181,13 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
     if known and (status := known.status()).running:
         if (absent := {*roles} - {*known.roles(), ANY_ROLE}) and absent <= Project.load().startable_roles():
             acc.start(roles=sorted(absent)).close()
-        # Another command's ends with that command. Any other was stopped by a person, and stays down.
-        with known, suppress(NotRunning) if status.ends_with_its_starter else nullcontext():
-            return work(known)
+        stopped = known._journal.db.read_file(STOPPED)
+        with known:
+            try:
+                return work(known)
+            except NotRunning:  # go on only if it was another command's, and ended with that one
+                if not status.ends_with_its_starter or known._journal.db.read_file(STOPPED) != stopped:
+                    raise
     project = Project.load()
     names = project.role_names()
     signed = known.roles() if known else []
@@ -191,6 +198,13 @@ def with_agents(roles: Collection[str], work: Callable[["acc.Collective"], int])
         names = [DEFAULT_ROLE]
     with acc.start(roles=names) as team:
         return work(team)
+
+
+def stop_for_good(team: "acc.Collective", drain: float) -> None:
+    """A command that waits for it does not start it again."""
+    with suppress(OSError, AccError):  # a full disk must not prevent a stop
+        team._journal.db.write_file(STOPPED, os.urandom(8))
+    team.stop(drain)
 
 
 def journal_with(roles: Collection[str]) -> "acc.Collective":
