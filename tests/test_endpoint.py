@@ -103,6 +103,15 @@ def test_a_stream_that_goes_nowhere_ends_with_its_cause(start, listener, reply, 
     assert cause in task.peek().detail
 
 
+def test_a_stream_is_over_at_its_last_event_though_the_body_stays_open(team, listener):
+    event = json.dumps({"choices": [{"delta": {"content": "hello"}, "finish_reason": "stop"}]})
+    task = team.submit("clerk", "go")
+    with asked(listener) as connection:
+        head = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+        connection.sendall(f"{head}data: {event}\n\ndata: [DONE]\n\n".encode())
+        assert task.result(10).output == "hello"
+
+
 def test_a_cancel_hangs_up_so_that_the_server_stops_generating(team, listener):
     task = team.submit("clerk", "go")
     with asked(listener) as connection:

@@ -5,6 +5,7 @@ It uses aiohttp's connector and parser without its session, which builds each re
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 from urllib.request import getproxies, proxy_bypass
@@ -21,6 +22,7 @@ from acc_ray.models import failures
 
 MAX_REPLY_BYTES = 32 * 2**20
 CONNECT_TIMEOUT = 10.0  # a host that is switched off must not hold a failover up for long
+END_TIMEOUT = 0.1
 _T = TypeVar("_T")
 
 
@@ -127,6 +129,13 @@ async def lines(response: Response) -> AsyncIterator[bytes]:
             rest = []
         rest.append(last)
     yield b"".join(rest).strip()
+
+
+async def await_end(response: Response) -> None:
+    """After a stream's last event, for a moment: only a body that has ended leaves its connection fit for reuse."""
+    with suppress(TimeoutError, aiohttp.ClientError):
+        async with asyncio.timeout(END_TIMEOUT):
+            await response.content.wait_eof()
 
 
 def proxy_for(address: str) -> str | None:

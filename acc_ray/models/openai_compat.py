@@ -11,8 +11,8 @@ from acc_ray.core.errors import ModelError, NoNativeCalls
 from acc_ray.core.models import Model
 from acc_ray.core.prompts import OnText, Prompt, Reply, size_of
 from acc_ray.core.values import JsonObject
-from acc_ray.models.endpoint import Endpoint, Response, lines, read, read_json
-from acc_ray.models.openai_wire import Assembly, request_body
+from acc_ray.models.endpoint import Endpoint, Response, await_end, lines, read, read_json
+from acc_ray.models.openai_wire import DONE, Assembly, request_body
 
 _OF_THE_SCHEMA = re.compile(r"response_format|grammar|structured output|json schema", re.IGNORECASE)
 
@@ -37,8 +37,12 @@ class OpenAICompat:
             assembly = Assembly()
             if on_text and "text/event-stream" in response.headers.get("Content-Type", "").lower():
                 async for line in lines(response):  # chat servers put each event's data on one line
-                    if line.startswith(b"data:") and (event := line[5:].strip()) and assembly.add_chunk(event):
+                    event = line[5:].strip() if line.startswith(b"data:") else b""
+                    if event and assembly.add_chunk(event):
                         on_text(assembly.text)
+                    if event == DONE:
+                        await await_end(response)
+                        break
             else:
                 assembly.add_whole(await read(response))
             return assembly.reply(size_of(prompt.messages) if prompt.images else len(data))

@@ -9,6 +9,8 @@ from acc_ray.core.models import Model
 from acc_ray.core.prompts import Message, Prompt, RawCall, Reply
 from acc_ray.core.values import Json, JsonObject, as_text
 
+DONE = b"[DONE]"
+
 
 def request_body(model: Model, prompt: Prompt, stream: bool, send_schema: bool) -> JsonObject:
     body: JsonObject = {"model": model.model, "messages": prompt.messages}
@@ -104,7 +106,7 @@ class Assembly:
 
     def add_chunk(self, data: bytes) -> bool:
         """Whether the text grew."""
-        if data == b"[DONE]":
+        if data == DONE:
             self.finish = self.finish or "stop"
             return False
         length = len(self.text)
