@@ -67,7 +67,9 @@ def test_a_task_that_a_frozen_agent_never_took_goes_on_after_a_timeout(team, out
     monkeypatch.setattr(shortcut._AgentsEnd, "take", lambda *_: None)
     with pytest.raises(TimeoutError, match="goes on"):
         outside.run("clerk", "hi", id="late", timeout=0.2)
-    assert team.task("late").result(10).output == "hi"
+    assert team.task("late").result(10).output == outside.run("clerk", "hi", id="late", timeout=0).output == "hi"
+    with pytest.raises(acc.BadInput, match="timeout takes"):
+        outside.run("clerk", "hi", timeout="1")
 
 
 def test_a_handle_that_is_never_closed_leaves_in_silence(team, home):

@@ -32,7 +32,7 @@ from acc_ray.journal.journal import Journal
 from acc_ray.journal.writer import Writer
 from acc_ray.runtime.crew import Crew
 from acc_ray.runtime.dispatch import Dispatcher
-from acc_ray.runtime.intake import Intake, Submission
+from acc_ray.runtime.intake import Intake, Submission, check_same
 from acc_ray.telemetry.context import callers_traceparent
 
 ROLES_FRESH_FOR = 1.0
@@ -175,7 +175,10 @@ class Channel:
 
     async def store(self, submission: Submission) -> None:
         """Unless an agent has done so."""
-        await self._intake.accept(submission, self.role(submission.request.role), owner=None)
+        if self.journal.task_rows([submission.task_id]):
+            check_same(self.journal.task(submission.task_id), submission.request)
+        else:
+            await self._intake.accept(submission, self.role(submission.request.role), owner=None)
 
     async def run(self, submission: Submission) -> Result:
         """The task once it has ended or needs a person."""

@@ -10,7 +10,7 @@ from acc_ray.client.follow import Feed, Records, Transcript
 from acc_ray.client.oversight import Decision, Decisions, pending
 from acc_ray.core import events as ev
 from acc_ray.core.display import Displayed, Table
-from acc_ray.core.errors import AccError, NotRunning
+from acc_ray.core.errors import AccError, BadInput, NotRunning
 from acc_ray.core.results import Result, result_of
 from acc_ray.journal.cancelling import cancellations
 from acc_ray.journal.commit import Write
@@ -188,11 +188,15 @@ def submit(channel: Channel, submission: Submission) -> str:
 
 def perform(channel: Channel, submission: Submission, timeout: float | None) -> Result:
     task = Task(channel, submission.task_id)
+    if not isinstance(timeout, int | float | None):
+        raise BadInput(f"timeout takes a number of seconds, not {timeout!r:.40}.")
     try:
         return task.checked(channel.loop.block(channel.run(submission), timeout))
     except TimeoutError:
         channel.loop.block(channel.store(submission))  # a frozen agent may never have taken it
-        raise task.overdue(timeout) from None
+    if task.state not in ev.ENDED:
+        raise task.overdue(timeout)
+    return task.checked(task.peek())
 
 
 async def aperform(channel: Channel, submission: Submission) -> Result:

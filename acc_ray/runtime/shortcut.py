@@ -34,7 +34,7 @@ async def listen(incarnation: str, exchange: Exchange) -> None:
 
 
 class _End(asyncio.Protocol):
-    """Sends and takes numbered messages. It needs no task that reads, so a handle may be dropped unclosed."""
+    """Sends and takes numbered messages. A task that reads would print an error when an unclosed handle goes."""
 
     def connection_made(self, transport: Any) -> None:
         self.transport, self._unread = transport, bytearray()
