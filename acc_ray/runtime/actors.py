@@ -1,6 +1,7 @@
 """The Ray shells. They decide nothing: each wraps a plain class, which it imports only in its own process."""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -36,6 +37,7 @@ from acc_ray.runtime.presence import Presence, Site, end_if_frozen
 from acc_ray.runtime.roster import Member, model_member
 
 START_TIMEOUT, PEER_TIMEOUT, LOOK_TIMEOUT = 180.0, 3.0, 5.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OURS = re.compile(r"arbiter|observer|memory|bridge|model\.\w+|.+-\d+")
 
 
@@ -124,6 +126,9 @@ class MemoryActor(_Shell):
 
         os.umask(0o077)  # for the store's files
         os.environ.setdefault("LANCEDB_LOG", "error")  # else hundreds of warnings whenever it tidies its index
+        with suppress(AttributeError):  # left to itself, glibc keeps up to 64 MB for each of Lance's threads
+            for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+                ctypes.CDLL(None).mallopt(threshold, 2**20)
         return Librarian(self._site, host.call, _exit)
 
     async def consult(self, queries: list[Query]) -> list[Findings]:

@@ -1,13 +1,11 @@
 """LanceDB, in the home."""
 
-import ctypes
 import math
 import shutil
 import threading
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -116,8 +114,6 @@ class Lance:
         self._table.optimize(cleanup_older_than=keep, delete_unverified=delete_unverified, compaction_options=options)
         with self._adding:  # Lance's caches would keep every index that was replaced
             self._table = self._connect().open_table(self._name)
-        with suppress(AttributeError):  # glibc would keep what Lance's many threads have freed
-            ctypes.CDLL(None).malloc_trim(0)
 
     def _connect(self) -> Any:
         return lancedb.connect(self._folder, session=lancedb.Session(INDEX_CACHE_BYTES, INDEX_CACHE_BYTES // 8))
