@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import threading
 from itertools import islice
 
 import openai
@@ -83,12 +84,21 @@ def test_a_history_is_masked_and_forgotten(connect, model, monkeypatch, home):
 
 
 def test_text_streams_while_the_model_writes(start, serve):
-    door = serve(start(on=acc.testing.ScriptedModel(["one two three four"], delay=0.15)))
+    heard = threading.Event()
+
+    class Pausing(acc.testing.ScriptedModel):
+        async def reply(self, prompt, on_text=None):
+            on_text("one ")
+            await asyncio.to_thread(heard.wait, 30)
+            return await super().reply(prompt, on_text)
+
+    door = serve(start(on=Pausing(["one two three four"])))
     client = openai.OpenAI(base_url=f"{door.url}/v1", api_key=door.team.access.token("alice"))
     options = {"include_usage": True}
     with client.chat.completions.stream(model="clerk", messages=HELLO, stream_options=options) as stream:
         first = next(event for event in stream if event.type == "content.delta")
-        assert (first.delta, door.team.status().tasks) == ("one", {"running": 1})
+        assert (first.delta.strip(), door.team.status().tasks) == ("one", {"running": 1})
+        heard.set()
         done = stream.get_final_completion()
     assert (done.choices[0].message.content, done.usage.completion_tokens) == ("one two three four", 5)
 
