@@ -18,8 +18,10 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, weights):
+def test_the_examples_run(page, weights, monkeypatch):
     """A block that starts with a file's name is that file. A page's other Python blocks make one script."""
+    if page.name == "backup.md":  # its example restores into a second home, where PostgreSQL needs a second database
+        monkeypatch.delenv("ACC_JOURNAL_URL", raising=False)
     script, environment = "", os.environ | {"PATH": f"{Path(ACC).parent}:{os.environ['PATH']}"}
     try:
         for language, text in examples(page):

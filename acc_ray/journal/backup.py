@@ -78,7 +78,8 @@ class Backup:
         """The journal and the event that marks its restore commit together, so no agent finds one alone."""
         with Journal.starting(home), closing(Journal(home)) as target:
             if target.db.has_table("head"):
-                raise BadInput(f"{target.db} holds a collective, which is left as it is. Pass a new --home.")
+                fix = "Set journal.url to another database" if home.database else "Pass a new --home"
+                raise BadInput(f"{target.db} holds a collective, which is left as it is. {fix}.")
             target.db.prepare()
             try:
                 found = self._fill(target, by)
