@@ -88,7 +88,7 @@ def test_text_streams_while_the_model_writes(start, serve):
 
     class Pausing(acc.testing.ScriptedModel):
         async def reply(self, prompt, on_text=None):
-            on_text("one ")
+            on_text("one")
             await asyncio.to_thread(heard.wait, 30)
             return await super().reply(prompt, on_text)
 
@@ -97,7 +97,7 @@ def test_text_streams_while_the_model_writes(start, serve):
     options = {"include_usage": True}
     with client.chat.completions.stream(model="clerk", messages=HELLO, stream_options=options) as stream:
         first = next(event for event in stream if event.type == "content.delta")
-        assert (first.delta.strip(), door.team.status().tasks) == ("one", {"running": 1})
+        assert (first.delta, door.team.status().tasks) == ("one", {"running": 1})
         heard.set()
         done = stream.get_final_completion()
     assert (done.choices[0].message.content, done.usage.completion_tokens) == ("one two three four", 5)
